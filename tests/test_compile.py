@@ -1,5 +1,8 @@
 """`--compile`, with the real TPU and GPU compilers."""
 
+import errno
+import os
+import signal
 import time
 
 import psutil
@@ -7,6 +10,8 @@ import pytest
 from harness import JAX, wait_until
 from packaging.version import Version
 
+from deskpod.compilers.outcome import Outcome
+from deskpod.compilers.worker_handle import Worker
 from deskpod.pods import find_pod
 from deskpod.record.programs import split_header
 
@@ -61,7 +66,7 @@ def only_finding(outcome, kind):
     return outcome.report["findings"][0]
 
 
-@on_pods(("pod", "memory"), ("v4-16", 30.75), ("a100-16", 59.44))
+@on_pods(("pod", "memory"), ("v4-16", 30.75), ("a100-16", 79.25 if Version("0.12.1") <= JAX else 59.44))
 def test_correct_job_gives_its_real_results_and_a_table(workspace, pod, memory):
     workspace.job(
         """
@@ -258,3 +263,62 @@ def test_peak_on_a_gpu_counts_temporaries_and_products_compile(workspace):
     outcome = workspace.run("--pod", "h100-8", "--compile", "job.py")
     assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr
     assert rows_of(outcome)["gram"]["peak_bytes"] >= 256 * 2048 * 4
+
+
+OPAQUE = """
+    from prelude import jax, jnp, np, spread
+    try:
+        call = lambda x: jax.ffi.ffi_call("my_kernel", jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+        jax.jit(call).lower(jnp.ones({size})).compile()
+    except jax.errors.JaxRuntimeError:  # the CPU has no such kernel
+        pass
+    jax.jit(lambda x: x * 2)(spread(np.ones(4096, np.float32)))
+"""
+
+
+@gpu
+@pytest.mark.parametrize(("size", "status"), [(8, 0), (8192, 2)])
+def test_only_a_helper_may_be_left_unchecked(workspace, size, status):
+    workspace.job(OPAQUE.format(size=size))
+    outcome = workspace.run("--pod", "h100-8", "--compile", "job.py")
+    assert (outcome.status, outcome.kinds) == (status, []), outcome.stderr
+    assert "my_kernel" in outcome.report["not_checked"][0 if status else -1]
+
+
+@gpu
+def test_real_error_is_not_excused_by_its_words(workspace):
+    workspace.job(
+        "from prelude import jax, x\njax.jit(lambda x: x + 1, compiler_options={'xla_gpu_cudnn_autotune': 1})(x)"
+    )
+    outcome = workspace.run("--pod", "h100-8", "--compile", "job.py")
+    assert (outcome.status, outcome.kinds) == (1, ["compiler-failure"]), outcome.stderr
+
+
+@gpu
+def test_hosts_do_not_wait_for_an_answer_that_cannot_be_written(warm, monkeypatch):
+    def full_disk(path, content):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("deskpod.launcher.compile_service.write_whole", full_disk)
+    warm.job("import prelude")
+    outcome = warm.run("--pod", "h100-8", "--compile", "job.py")
+    assert (outcome.status, "No space left on device" in outcome.stderr) == (2, True), outcome.stderr
+
+
+@gpu
+def test_worker_that_the_system_kills_is_no_compiler_bug(warm, monkeypatch):
+    killed = Outcome.of_death(-signal.SIGKILL, "")
+    monkeypatch.setattr(Worker, "compile", lambda *args, **kwargs: killed)
+    warm.job("import prelude")
+    outcome = warm.run("--pod", "h100-8", "--compile", "--no-cache", "job.py")
+    assert (outcome.status, outcome.kinds) == (2, []), outcome.stderr
+    assert "lack of memory on this machine" in outcome.report["problems"][0]
+
+
+@pytest.mark.gallery
+@pytest.mark.parametrize("fraction", ["", "0.5"])
+def test_default_pool_may_take_the_card_from_jax_0_12_1(warm, fraction):
+    warm.write("job.py", "import jax\nprint(jax.local_devices()[0].memory_stats()['bytes_limit'])")
+    outcome = warm.run("--pod", "h100-8", "--env", f"XLA_PYTHON_CLIENT_MEM_FRACTION={fraction}", "job.py")
+    share = float(fraction or (1 if Version("0.12.1") <= JAX else 0.75))
+    assert outcome.stdout == f"[0] {int(find_pod('h100-8').memory * share)}\n", outcome.stderr

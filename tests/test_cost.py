@@ -127,6 +127,8 @@ def test_growth_is_named_by_line_and_fails_past_the_tolerance(workspace):
     assert memory["locations"][0]["source"] == "wide = jnp.tanh(h @ w[0])"
     assert "traffic of `step` has grown by 25%" in traffic["summary"]
     assert "<td>    wide = jnp.tanh(h @ w[0])</td>" in (workspace.path / "page.html").read_text()
+    silenced = against("wider", "--ignore", "regression")
+    assert (silenced.status, len(silenced.report["silenced"])) == (0, 3)
     assert against("wider", "--tolerance", "30").status == 0
     assert workspace.deskpod("report", "earlier", "--against", "wider").status == 0
 

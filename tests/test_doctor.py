@@ -165,6 +165,16 @@ def test_scripts(tmp_path, code, jax, names):
     assert all(name in finding.summary and finding.fix for name, finding in zip(names, findings, strict=True))
 
 
+def test_script_brings_its_own_imports(workspace, monkeypatch):
+    monkeypatch.chdir(workspace.path)
+    workspace.write("train.py", "import numpy\nfrom model.layers import dense")
+    workspace.write("model/layers.py", "from . import trees")
+    workspace.write("model/trees.py", "import jax, train\njax.tree_map(abs, [])")
+    workspace.write("unused.py", "import jax\njax.tree_leaves([])")
+    (finding,), unread, count = removed_apis.check_scripts(["train.py"], Version("0.10.2"))
+    assert (finding.locations[0].file, unread, count) == ("model/trees.py", [], 3)
+
+
 def test_notebook(tmp_path):
     cells = [
         "!pip install 'jax[cuda12_pip]'\n%env XLA_USE_BF16=1\nimport jax as j",

@@ -5,7 +5,6 @@ import pytest
 
 from deskpod.drills import Drill
 from deskpod.errors import DeskpodError
-from deskpod.launcher.separate_dirs import copy_for_hosts
 
 TRAINING = """
     import os, sys
@@ -137,18 +136,39 @@ def test_a_second_kill_is_not_dropped_in_silence(warm):
     assert (outcome.status, "give --kill once" in outcome.stderr) == (2, True)
 
 
-def test_copies_keep_links_inside_and_leave_environments_shared(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in ("env/pyvenv.cfg", "runs/1/weights", "record/run.json", ".deskpod/latest"):
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).write_text(name)
-    (tmp_path / "latest").symlink_to(tmp_path / "runs/1")
-    (tmp_path / "loop").symlink_to("loop")
-    copy_for_hosts(tmp_path / "record/directories", [0])
-    own = tmp_path / "record/directories/host-0"
-    assert sorted(path.name for path in own.iterdir()) == ["env", "latest", "loop", "runs"]
-    assert (own / "latest/weights").resolve() == own / "runs/1/weights"
-    assert (own / "env").resolve() == tmp_path / "env"
+@pytest.mark.parametrize(
+    ("restore", "said"),
+    [
+        (
+            "np.load('w.npy')",
+            "it resumed from w.npy, saved after launch 3 of `train_step`, and so lost 2 of 5 launches",
+        ),
+        ("np.load('w.npy')[9]", "it did not resume: the restart failed before it had launched `train_step`"),
+    ],
+)
+def test_summary_counts_the_step_and_not_a_helper(warm, restore, said):
+    warm.job(
+        f"""
+        import os
+        from jax.experimental.multihost_utils import sync_global_devices
+        from prelude import everywhere, jax, np, rank
+
+        @jax.jit
+        def train_step(w):
+            return w * 0.9
+
+        norm = jax.jit(lambda w: w @ w)
+        start, w = (3, {restore}) if os.path.exists("w.npy") else (0, np.ones(4, np.float32))
+        w = jax.device_put(w, everywhere)
+        for step in range(start, 8):
+            w = train_step(w)
+            [float(norm(w)) for _ in range(4)]
+            if step == 2:
+                rank or np.save("w.npy", np.asarray(w))
+                sync_global_devices("saved")
+        """
+    )
+    assert said in warm.run("--kill=1@train_step:6", "--restart", "job.py").report["drills"]
 
 
 @pytest.mark.parametrize(

@@ -124,13 +124,13 @@ def test_wait_for_a_host_that_nobody_plays_ends_the_run(workspace):
             [client.blocking_key_value_get(f"address/{host}", 600_000) for host in range(hosts)]
         """,
     )
-    assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr
+    assert (outcome.status, outcome.kinds) == (2, []), outcome.stderr
     assert "'address/2'" in outcome.report["not_checked"][0]
 
 
 def test_host_that_waits_in_its_own_way_for_a_stopped_one(workspace):
     outcome = dry(workspace, "import threading; threading.Event().wait() if rank else open('x', 'w').truncate(1 << 31)")
-    assert (outcome.status, outcome.kinds, outcome.report["run"]["ending"]) == (0, [], "stopped"), outcome.stderr
+    assert (outcome.status, outcome.kinds, outcome.report["run"]["ending"]) == (2, [], "stopped"), outcome.stderr
 
 
 def snapshot(folder):
@@ -234,7 +234,7 @@ def test_native_writes_are_refused_and_end_the_run(workspace, precious):
         tensorstore.open(spec, create=True, delete_existing=True, dtype="int8", shape=[2]).result()
         """,
     )
-    assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr
+    assert (outcome.status, outcome.kinds) == (2, []), outcome.stderr
     assert "[all] refused" in outcome.stdout
     assert "job.py:17, as it wrote" in outcome.report["not_checked"][0]
 
@@ -262,6 +262,6 @@ def test_network_is_closed_unless_allowed(workspace, allowed):
         )
         options = ["--env", f"all_proxy=127.0.0.1:{port}", *["--allow-network"] * allowed]
         outcome = workspace.run("--dry", *options, "job.py")
-    assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr
+    assert (outcome.status, outcome.kinds) == (0 if allowed else 2, []), outcome.stderr
     assert f"native {0 if allowed else -1}" in outcome.stdout
     assert ("needed the network" in outcome.report["not_checked"][0]) != allowed

@@ -60,7 +60,7 @@ def test_forked_hosts_differ_as_fresh_ones_do_and_keep_earlier_settings(workspac
         jax.distributed.initialize()
         print(json.dumps({
             "rank": jax.process_index(), "variable": os.environ["RANK"], "argv": [argv[1], sys.argv[1]],
-            "hash": hash("pod"), "pid": os.getpid(), "session": os.getsid(0), "random": random.random(),
+            "hash": library.HASH, "pid": os.getpid(), "session": os.getsid(0), "random": random.random(),
             "numpy": np.random.rand(), "drawn": helper.DRAWN, "now": helper.NOW, "uuid": uuid.uuid4().hex,
             "loaded": library.LOADED, "dtype": str(jax.numpy.ones(1).dtype), "threads": threading.active_count(),
             "restored": pickle.loads(pickle.dumps(sleep)) is time.sleep and type(sys.argv) is list,
@@ -68,7 +68,7 @@ def test_forked_hosts_differ_as_fresh_ones_do_and_keep_earlier_settings(workspac
         }))
         """,
     )
-    library = install(workspace, "import jax, time\nLOADED = time.time_ns()\nprint('welcome')")
+    library = install(workspace, "import jax, time\nLOADED = time.time_ns()\nHASH = hash('pod')\nprint('welcome')")
     outcome = workspace.run(*FOUR, *library, "--env", "RANK={rank}", "job.py", "n{rank}", env={"PYTHONHASHSEED": ""})
     rows = answers(outcome)
     assert "helper.py:2" in forking_note(outcome)
@@ -93,6 +93,9 @@ AT_IMPORT = {  # each leaves a `value()` that must differ on every host
     "generator": ("import numpy; X = numpy.random.default_rng().random()", True),
     "random": ("import random; X = random.Random().random()", True),
     "file": ("import tempfile; X = tempfile.mkdtemp(dir='.')", True),
+    "host name": ("import socket; X = socket.gethostname()", True),
+    "uname": ("import os; X = os.uname()[1]", True),
+    "node": ("import platform; X = platform.system() + platform.node()", True),
     "joins": ("jax.distributed.initialize(); X = jax.process_index()", True),
     "thread": (
         "import concurrent.futures as f, os; pool = f.ThreadPoolExecutor(1); pool.submit(int).result()\n"
@@ -116,7 +119,9 @@ def test_library_that_does_more_than_define(workspace, deed):
     code, is_forked = AT_IMPORT[deed]
     library = install(workspace, f"import jax\nvalue = lambda: X\n{code}\nprint('welcome')")
     workspace.write("job.py", "import json, library\nprint(json.dumps({'value': library.value()}))\n" + JOIN)
-    outcome = workspace.run("--hosts", 3, "--devices", 1, "--scheduler", "slurm", *library, "job.py", "{rank}")
+    pod = "--pod", "h100-24", "--scheduler", "slurm"
+    options = pod if deed in ("host name", "uname", "node") else ("--hosts", 3, "--devices", 1, *pod[2:])
+    outcome = workspace.run(*options, *library, "job.py", "{rank}")
     values = column(answers(outcome), "value")
     assert len(set(values)) == 3 and not any(value is False for value in values)
     assert [log.read_text().count("welcome") for log in workspace.path.glob(".deskpod/*/*.log")] == [1] * 3
@@ -288,6 +293,45 @@ def test_marked_file_keeps_its_docstring_and_future_imports():
 )
 def test_which_hosts_are_forked(changes, groups):
     assert groups_to_fork(Job(**{"form": "script", "words": ["job.py"], "pod": Pod(5, 1), **changes})) == groups
+
+
+@linux_only
+@pytest.mark.quick
+@needs("fork")
+@pytest.mark.parametrize(
+    ("helper", "templates"),
+    [
+        ("import jax, numpy\nx = x.at[0].set(name in {'a', 'b'})", 2),
+        ("import flax", 6),
+        ("names = list(set(metrics))", 8),
+        ("names = [*(a.keys() & b.keys())]", 8),
+        ("seed = hash('run')", 8),
+    ],
+)
+def test_job_gets_as_many_hash_seeds_as_its_code_could_use(workspace, monkeypatch, helper, templates):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    workspace.write("package/__init__.py", "from . import helper")
+    workspace.write("package/helper.py", helper)
+    script = workspace.write("job.py", "def main():\n    import package")
+    groups = groups_to_fork(Job("script", [str(script)], Pod(12, 1)))
+    assert len(groups) + 12 - sum(map(len, groups)) == templates
+
+
+@linux_only
+def test_users_function_never_runs_before_the_fork_whatever_its_name(workspace):
+    workspace.write(
+        "job.py",
+        """
+        import json, time, jax
+        class Options:
+            def parse_args():
+                return time.time_ns()
+        began = Options.parse_args()
+        print(json.dumps({"began": began, "rank": jax.process_index()}))
+        """,
+    )
+    outcome = workspace.run(*FOUR, "job.py")
+    assert len(set(column(answers(outcome), "began"))) == 4 and "hosts are forked" in forking_note(outcome)
 
 
 def test_hosts_of_a_template_that_dies_are_not_lost():

@@ -3,6 +3,7 @@
 A job's comments say what to expect: `# expect: KIND... [warning]`, `# says: TEXT` for the summary or the evidence,
 `# fix: TEXT` for the fix, `# <- first` on the line of the first location,
 and `# <- also` on lines that must be among the others.
+`# unchecked: TEXT` is for each thing that a correct job's report leaves out, besides the compiler.
 `# since: RELEASE` marks a job that older JAX could not run even on a pod.
 """
 
@@ -59,5 +60,7 @@ def test_broken_job_is_explained(warm, job):
 def test_correct_job_passes(workspace, job):
     outcome = run(workspace, job.read_text())
     assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr
-    assert len(outcome.report["not_checked"]) == 1, "only the accelerator's compiler"
+    expected = ["compiler", *header(job.read_text(), "unchecked")]
+    assert len(outcome.report["not_checked"]) == len(expected), outcome.stderr
+    assert all(text in what for text, what in zip(expected, outcome.report["not_checked"], strict=True))
     assert not re.search(r"Gloo|\.cc:\d+\]", outcome.stdout + outcome.stderr), "chatter that deskpod has caused"

@@ -51,8 +51,39 @@ def test_what_cannot_be_replayed_is_said_and_a_callback_runs_once(warm):
         jax.jit(noted)(put(draw(8), "data")).block_until_ready()
     """
     outcome = run(warm, source, "--numbers")
-    assert (outcome.status, outcome.stdout.count("called")) == (0, 1), outcome.stderr
-    assert any("`noted`" in what and "callback" in what for what in outcome.report["not_checked"])
+    assert (outcome.status, outcome.stdout.count("called")) == (2, 1), outcome.stderr
+    assert "`noted`" in outcome.report["not_checked"][0] and "callback" in outcome.report["problems"][0]
+
+    outcome = run(warm, source + "    jax.jit(lambda x: x + 1)(put(draw(800), 'data'))", "--numbers")
+    assert outcome.status == 0 and any("`noted`" in what for what in outcome.report["not_checked"]), outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("capture.open_private = lambda *_: os.open('/dev/full', os.O_WRONLY)", "No space left on device"),
+        ("capture._leaf = None", "deskpod's fault"),
+        ("mesh = jax.sharding.Mesh(jax.local_devices(1), 'data')", "host 0 never launches it"),
+    ],
+)
+def test_run_whose_step_was_not_judged_does_not_pass(warm, body, reason):
+    source = f"""
+        import os
+        from deskpod.standin.numbers import capture
+        from pod import draw, jax, mesh, put
+        jax.jit(lambda x: x + 1)(put(draw(8), "data"))
+        {body}
+        if mesh.local_devices:
+            jax.jit(lambda x: x * 2)(put(draw(800), "data", mesh=mesh))
+    """
+    outcome = run(warm, source, "--numbers")
+    assert (outcome.status, outcome.kinds) == (2, []), outcome.stderr
+    assert reason in outcome.report["not_checked"][0]
+
+
+def test_numbers_are_judged_in_separate_directories(warm):
+    outcome = run(warm, (JOBS / "loss_divided_twice.py").read_text(), "--numbers", "--separate-dirs")
+    assert (outcome.kinds, outcome.report["findings"][0]["locations"][0]["file"]) == (["layout-dependent"], "job.py")
 
 
 def test_run_whose_numbers_were_never_judged_does_not_pass(warm):

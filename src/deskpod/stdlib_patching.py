@@ -50,6 +50,12 @@ def hear_until_shutdown(hear: Callable[[str, tuple[Any, ...]], None]) -> None:
     sys.addaudithook(lambda event, args: None if is_finalizing() else hear(event, args))
 
 
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a function or a method. `wrapper` gets the original, and then its arguments."""
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+
 def hear_before(owner: Any, name: str, hear: Callable[..., object]) -> None:
     """Has `hear` get a method's arguments before each call."""
     original = getattr(owner, name)
@@ -75,3 +81,30 @@ def hear_after(owner: Any, name: str, hear: Callable[[Any], object]) -> None:
             del self  # or an exception's traceback would keep a future, and its result, alive
 
     setattr(owner, name, method)
+
+
+def hear_buffer_reads(kind: type, hear: Callable[[Any], object]) -> None:
+    """Has `hear` get each object of a native type whose memory is read, as by `np.asarray`.
+
+    Before Python 3.12 the buffer protocol has no method to wrap, so this replaces the function in the type's slot.
+    """
+    import ctypes
+
+    signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
+    get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
+    address = get_slot(kind, 1)  # Py_bf_getbuffer
+    original, is_finalizing = signature(address), sys.is_finalizing
+
+    def get_buffer(value: Any, view: int, flags: int) -> int:
+        try:
+            original(value, view, flags)
+        except Exception:  # a callback cannot raise. NumPy asks in another way next
+            return -1
+        if not is_finalizing():
+            hear(value)
+        return 0
+
+    replacement = signature(get_buffer)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(replacement))  # the type outlives our modules
+    slots = (ctypes.c_void_p * (type.__basicsize__ // ctypes.sizeof(ctypes.c_void_p))).from_address(id(kind))
+    slots[list(slots).index(address)] = ctypes.cast(replacement, ctypes.c_void_p).value

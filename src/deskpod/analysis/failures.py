@@ -16,11 +16,11 @@ from deskpod.analysis.check import Kind
 from deskpod.analysis.history import History
 from deskpod.findings import Finding
 from deskpod.record import frames, printed_stacks
-from deskpod.record.events import UNKNOWN_SIGNAL, Exited, Frame, Raised
+from deskpod.record.events import ABORTED_BY_JAX, UNKNOWN_SIGNAL, Exited, Frame, Raised
 
 # What a host says when another one has failed. XLA and Gloo give these no type or code of their own.
 LOST_CONTACT = (
-    r"Gloo [\w -]+ failed|gloo::|gloo/transport|JAX distributed service detected fatal errors"
+    rf"Gloo [\w -]+ failed|gloo::|gloo/transport|{ABORTED_BY_JAX}"
     r"|Shutdown barrier has failed|tasks are unhealthy|Failed to send RPC to coordination service"
 )
 DROPPED_BY = {
@@ -45,6 +45,8 @@ def text_of(event: Raised | Exited) -> str:
 
 
 def lost_contact(event: Raised | Exited | None) -> bool:
+    if isinstance(event, Raised) and event.is_jobs_own:
+        return False
     return event is not None and re.search(LOST_CONTACT, text_of(event)) is not None
 
 

@@ -45,6 +45,14 @@ class Race:
     change: Use
     use: Use
 
+    @property
+    def excuse(self) -> str:
+        """Why the two might be in order after all, though nothing shows it."""
+        first, second = sorted((self.change.event, self.use.event), key=lambda event: event.time)
+        if second.connected_at >= first.time:
+            return "a network connection was made between the two"
+        return self.use.event.excuse
+
 
 @dataclass
 class _Uses:

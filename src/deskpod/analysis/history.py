@@ -53,6 +53,9 @@ class Host:
     """Where it used JAX without having joined, if it did."""
 
     is_joined: bool = False
+    last_work: Stack | None = None
+    """Where it was last seen before it came to the end of its script or called `shutdown()`, once it has."""
+
     join_mended: events.JoinMended | None = None
     restart: events.BackendRestarted | None = None
     in_flight: events.Raised | None = None
@@ -122,6 +125,7 @@ class History:
         self.pod_launches: dict[str, dict[int, events.PodLaunched]] = {}
         """For each of those, the launch at which each host held the most."""
 
+        self.functions_compiled: dict[str, None] = {}  # the user's
         self.numbers: list[events.NumbersFound] = []
         self.numbers_judged: events.NumbersJudged | None = None
         self._costs: dict[str, ProgramCost | None] = {}
@@ -190,6 +194,7 @@ class History:
             case events.ProgramDefined():
                 host.programs[event.id] = event
             case events.Met():
+                host.last_work = host.seen_at if event.what in ("finish", "shutdown") else None
                 host.seen_at = host.stack(event.stack)
                 host.is_joined = event.what in ("join", "backend")
                 if event.what == "join":
@@ -208,6 +213,8 @@ class History:
             case events.CompileBegan():
                 host.move_on(event.time)
                 host.compiling = host.last_compile = event
+                if event.defined_at:
+                    self.functions_compiled[event.function] = None
                 host.open_compiles += 1
                 host.seen_at = host.stack(event.stack)
             case events.CompileEnded():

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from deskpod.analysis import places
 from deskpod.analysis.history import History
 from deskpod.analysis.stablehlo_listing import PLACE, frame_at
+from deskpod.compilers.targets import compiler_name
 from deskpod.findings import Location
 from deskpod.record.events import PodCompiled, PodLaunched
 
@@ -65,6 +66,12 @@ def shortage(run: History, event: PodCompiled) -> tuple[float, float] | None:
 
 def name_of(run: History, host: int, event: PodCompiled) -> str:
     return places.function_name(run, event.function, event.defined_at, run.hosts[host].stack(event.stack))
+
+
+def left_out(run: History, hosts: list[int], event: PodCompiled) -> str:
+    """For `not_checked`: a program that could not be compiled here, and why."""
+    compiler = compiler_name(run.manifest.pod.platform)
+    return f"`{name_of(run, hosts[0], event)}` with {compiler} ({gist(event.message, 1)[:160]})"
 
 
 def locations_of(run: History, hosts: list[int], event: PodCompiled) -> list[Location]:

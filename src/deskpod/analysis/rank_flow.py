@@ -147,12 +147,13 @@ class RankFlow:
             return Mix(node, "index" if is_filter else "compare", rank) if rank else None
         return Mix(node, "index", rank) if rank and isinstance(node, ast.expr) else None
 
-    def is_unconditional(self, node: ast.AST) -> bool:
-        """Whether nothing but the rank decides that a statement of the script's own runs."""
+    def is_unconditional(self, node: ast.AST, lines_run: Collection[int]) -> bool:
+        """Whether nothing but the rank decides that a statement runs, in the script or in a function that has run."""
         around = list(self._source.outwards(node))
-        in_function = any(isinstance(each, ast.FunctionDef) and each.name != "main" for each in around)
+        functions = [each for each in around if isinstance(each, ast.FunctionDef) and each.name != "main"]
+        has_run = all(any(each.lineno < line <= (each.end_lineno or 0) for line in lines_run) for each in functions)
         tests = [each.test for each in around if isinstance(each, ast.If | ast.IfExp | ast.While)]
-        return not in_function and all(self.rank_in(test) or "__name__" in ast.unparse(test) for test in tests)
+        return has_run and all(self.rank_in(test) or "__name__" in ast.unparse(test) for test in tests)
 
 
 def _reached(starts: list[ast.AST], following: Callable[[ast.AST], list[ast.AST]]) -> Iterator[ast.AST]:

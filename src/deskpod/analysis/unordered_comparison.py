@@ -75,6 +75,7 @@ class UnorderedComparison(Generic[Detail]):
         self._by_epoch: defaultdict[int, dict[Hashable, _Place[Detail]]] = defaultdict(dict)
         self._in_threads: set[Hashable] = set()
         self._dismissed: set[Hashable] = set()
+        self._given_up: dict[Hashable, set[int]] = {}  # the hosts that have come to each such place since
         self.found: dict[Hashable, dict[int, Detail]] = {}
 
     def add(
@@ -82,6 +83,8 @@ class UnorderedComparison(Generic[Detail]):
     ) -> None:
         """`epoch` is None in a background thread, which no shared step holds back."""
         if key in self._dismissed:
+            if key in self._given_up:
+                self._given_up[key].add(host)
             return
         place = self._places.get(key) or self._places.setdefault(key, _Place(hosts))
         if epoch is None:
@@ -111,10 +114,12 @@ class UnorderedComparison(Generic[Detail]):
                 self.found[key] = found
             elif self._places[key].is_full or len(self._places[key].open) > _MOST_EXTRAS:
                 self._dismissed.add(key)  # one host's own business, ever dearer to compare
+                self._given_up[key] = set()
 
     @property
     def is_partial(self) -> bool:
-        return any(place.is_full for place in self._places.values())
+        is_full = any(place.is_full for place in self._places.values())
+        return is_full or any(len(hosts) > 1 for hosts in self._given_up.values())
 
     def disagreements(self) -> Iterator[tuple[Hashable, dict[int, Detail]]]:
         return iter(list(self.found.items()))

@@ -37,6 +37,7 @@ def run(
     strict: bool | None = None,
     compile: bool | None = None,
     dry: bool = False,
+    until: str | None = None,
     numbers: bool | None = None,
     pdb: bool = False,
     out: str | os.PathLike[str] | None = None,

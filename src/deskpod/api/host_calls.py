@@ -36,7 +36,7 @@ def call(
         report = run_job(job, view, warm)
     record = RecordFolder(Path(report.run.record))
     replies = {host: _take(record.reply(host)) for host in job.hosts}
-    if record.restart.path.exists():
+    if job.restart_on and record.restart.manifest.exists():
         replies = {host: _take(record.restart.reply(host)) for host in range(report.run.hosts)}
     return report, {host: reply for host, reply in replies.items() if reply is not None}
 

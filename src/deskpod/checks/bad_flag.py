@@ -39,7 +39,10 @@ class FlagCheck(Check):
             for number, line in enumerate(source.lines, 1)
             if any(flag in line.partition("#")[0] for flag in first.flags)
         ]
-        if first.flags and all(map(TPU_FLAG.match, first.flags)):
+        are_for_a_tpu = first.flags and all(map(TPU_FLAG.match, first.flags))
+        if are_for_a_tpu and run.manifest.pod.platform == "gpu":
+            fix = "remove it: a GPU's compiler has no such flag"
+        elif are_for_a_tpu:
             fix = "a TPU's own flags belong in LIBTPU_INIT_ARGS: move it there"
         else:
             fix = "remove it, or mend its spelling or its value. XLA drops flags from one release to the next"

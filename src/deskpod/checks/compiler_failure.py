@@ -126,10 +126,7 @@ class CaughtRefusalCheck(Check):
                 yield as_caught(_explain_refusal(self.run, hosts, event))
 
     def unchecked(self) -> Iterable[str]:
-        names: dict[str, dict[str, None]] = {}
-        for hosts, event in pod_compiles.each_program(self.run):
-            if event.status == "unchecked":
-                why, name = pod_compiles.gist(event.message, 1)[:160], pod_compiles.name_of(self.run, hosts[0], event)
-                names.setdefault(why, {})[f"`{name}`"] = None
-        compiler = compiler_name(self.run.manifest.pod.platform)
-        return [f"{', '.join(functions)} with {compiler} ({why})" for why, functions in names.items()]
+        programs = pod_compiles.each_program(self.run)
+        return [
+            pod_compiles.left_out(self.run, hosts, event) for hosts, event in programs if event.status == "unchecked"
+        ]

@@ -125,12 +125,22 @@ class FileRaceCheck(Check):
     order = 135
 
     def warnings(self) -> Iterable[Finding]:
+        return [_finding(self.run, races) for races in self._by_line(are_excused=False).values()]
+
+    def unchecked(self) -> Iterable[str]:
+        for position, (race, *_) in self._by_line(are_excused=True).items():
+            name = places.short_path(self.run, race.use.event.path)
+            yield f"a file-race on {name} at {position}: no order between the hosts was seen, but {race.excuse}"
+
+    def _by_line(self, are_excused: bool) -> dict[str, list[Race]]:
         run = self.run
         explained = {places.position(run, race.use.stack) for race in _fatal(run, run.hosts)}
         listers = {(race.use.host, race.use.stack.site) for race in run.files.races.values()}
         by_line: dict[str, list[Race]] = {}
         for race in run.files.races.values():
             use, change = race.use, race.change
+            if bool(race.excuse) != are_excused:
+                continue
             if use.event.how == "look" and places.guards(run, change.stack, [change.host]):
                 continue  # only that host would ever make the change
             if change.event.how == "write" and use.event.how == "read" and use.has_written:
@@ -141,4 +151,4 @@ class FileRaceCheck(Check):
                 continue  # each host may be after its own files, and reading another's is a race of its own
             if (position := places.position(run, use.stack)) not in explained:
                 by_line.setdefault(position, []).append(race)
-        return [_finding(run, races) for races in by_line.values()]
+        return by_line

@@ -19,7 +19,11 @@ class NanCheck(NumbersCheck, Check):
         elif "input" in facts:
             evidence = f"it comes in with `{facts['input']}`" + f", on {shard}" * bool(shard)
             fix = "clean or skip this data before it reaches the step"
+        elif "finite_at" in facts:
+            evidence = f"it was finite after step {facts['finite_at']}, and the steps since then were not read"
+            fix = "run with JAX_DEBUG_NANS=1 to find the operation"
         else:
             evidence, fix = "this launch could not be replayed", "run with JAX_DEBUG_NANS=1 to find the operation"
-        summary = f"`{event.leaf}` gets a NaN or an infinity, from step {event.step} of {self.name(event)}"
+        when = "by" if "finite_at" in facts else "from"
+        summary = f"`{event.leaf}` gets a NaN or an infinity, {when} step {event.step} of {self.name(event)}"
         return self.finding(event, summary, evidence, fix=fix)

@@ -1,11 +1,31 @@
 """`host-crash`: a host died by a signal, and no compiler or limit of the stand-in explains that."""
 
-from deskpod.analysis import Failure, Finding, History, Kind, explains_failure
+from deskpod import hostsets
+from deskpod.analysis import Failure, Finding, History, Kind, explains_failure, places
 from deskpod.checks.host_exception import read_the_log
+from deskpod.record.events import ABORTED_BY_JAX
 
 KIND = Kind(
     "host-crash", "error", "On a pod the others hang, and after 100 s abort with errors that do not name the cause."
 )
+
+
+@explains_failure(order=49)  # before `stand-in-limit`, for a lost contact that nothing else explains
+def explain_coordinator_left(run: History, failure: Failure) -> Finding | None:
+    """JAX aborts every host that outlives the coordination service, which ends with host 0."""
+    coordinator = run.hosts.get(0)
+    has_left = coordinator and coordinator.last_work is not None and not coordinator.failure
+    if not has_left or failure.signal != "SIGABRT" or ABORTED_BY_JAX not in failure.text:
+        return None
+    at_work = failure.state.last_work or failure.state.seen_at
+    return failure.finding(
+        KIND,
+        f"JAX aborted {hostsets.name_hosts(failure.hosts)}, since host 0 had left and taken the coordination service",
+        locations=places.with_callers(run, at_work, failure.hosts, "still at work here"),
+        explanation="With jax_enable_recoverability, hosts do not wait for one another as they exit. On a pod too, "
+        "those that are still at work are aborted when host 0 ends.",
+        fix='call multihost_utils.sync_global_devices("end") on every host, after its last work',
+    )
 
 
 @explains_failure(order=90)

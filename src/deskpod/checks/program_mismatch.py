@@ -18,7 +18,7 @@ from deskpod.record.events import CompileBegan, Event, Frame, Launched, ProgramD
 
 KIND = Kind("program-mismatch", "error")
 
-_ON_A_POD = "On a pod this hangs, halts the cores or gives wrong numbers."
+_ON_A_POD = "On a pod this hangs, crashes or gives wrong numbers."
 EAGER_ADVICE = ". An eager operation spans hosts if an input does, or under jax.set_mesh: do a host's own work in NumPy"
 _MOST_COMPARED = 8
 
@@ -230,3 +230,7 @@ class ProgramCheck(Check):
     def _dismiss(self, key: Hashable) -> None:
         self._comparison.dismiss(key)
         self._differ_at_once.pop(key, None)
+
+    def unchecked(self) -> Iterable[str]:
+        if self._comparison.is_partial:
+            yield "some programs with no collective: one host had run too many more of them at their line"

@@ -99,7 +99,8 @@ class RankCheck(Check):
             # To compare the two is no fault: a job may only log that they differ.
             for mix in (mix for mix in flow.mixes if mix.how != "compare" and mix not in self._explained):
                 has_ended = self.run.manifest.ending == "finished"
-                if (file, mix.node.lineno) in ran or (has_ended and flow.is_unconditional(mix.node)):
+                lines = {line for other, line in ran if other == file}
+                if mix.node.lineno in lines or (has_ended and flow.is_unconditional(mix.node, lines)):
                     yield self._explain(file, mix)
 
 

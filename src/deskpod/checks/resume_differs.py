@@ -12,6 +12,8 @@ from deskpod.findings import States
 KIND = Kind("resume-differs", "error", "Every restart then trains another model than an unbroken run would.")
 
 _Sums = list[int | None]
+NOTHING_COMPARED = "whether the job resumed with the right values: no function's state is one that the first run had"
+
 _NAMED = 3
 
 
@@ -35,8 +37,8 @@ def _names(after: States, positions: list[int]) -> str:
     return ", ".join(names) + f" and {len(positions) - _NAMED} more" * (len(positions) > _NAMED)
 
 
-def _compare(function: str, before: States, after: States) -> Finding | bool:
-    """It gives True if the runs agree, and False if they cannot be compared."""
+def _compare(function: str, before: States, after: States) -> Finding | bool | None:
+    """It gives True if the runs agree, False if they cannot be compared, and None if the function has no state."""
     inputs, outputs = _totals(before.inputs, before.hosts), _totals(before.outputs, before.hosts)
     resumed = _totals(after.inputs, after.hosts)
     if len({len(each) for each in (*inputs, *resumed)}) != 1 or not resumed:
@@ -53,7 +55,9 @@ def _compare(function: str, before: States, after: States) -> Finding | bool:
     kept = [sum(resumed[0][n] == each[n] != states[0][n] for n in state) for each in states]
     step = max(range(len(states)), key=lambda number: (kept[number], number)) if any(kept) else 0
     lost = [n for n in state if resumed[0][n] != states[step][n]] if states else []
-    if not state or (not step and lost):
+    if not state:
+        return None
+    if not step and lost:
         return False
     if lost:
         fresh = all(resumed[0][n] == states[0][n] for n in lost)
@@ -94,8 +98,12 @@ def _moved(
 
 def compare(before: dict[str, States], after: dict[str, States]) -> tuple[list[Finding], list[str]]:
     """The first difference, and what could not be compared."""
-    results = [_compare(function, before[function], states) for function, states in after.items() if function in before]
-    if findings := [result for result in results if isinstance(result, Finding)]:
+    results = {name: _compare(name, before[name], states) for name, states in after.items() if name in before}
+    if findings := [result for result in results.values() if isinstance(result, Finding)]:
         return findings[:1], []
-    why = "whether the job resumed with the right values: no function's state is one that the first run had"
-    return [], [] if any(results) else [why]
+    if not any(results.values()):
+        return [], [NOTHING_COMPARED]
+    unknown = [name for name, result in results.items() if result is False]
+    return [], [
+        f"whether `{name}` resumed with the right values: the first run never had its state" for name in unknown
+    ]

@@ -12,8 +12,9 @@ import sys
 from collections.abc import Sequence
 
 from deskpod.cli.parser import parse
+from deskpod.credentials import masked, secrets_in
 from deskpod.errors import DeskpodError
-from deskpod.views.safe_text import harmless
+from deskpod.views.safe_text import harmless, write
 
 _MODULES = {
     **dict.fromkeys(["reduce", "bisect"], "compiler_commands"),
@@ -23,12 +24,23 @@ _MODULES = {
 }
 
 
+def _open_closed_streams() -> None:
+    """After `>&-`, the next file to be opened would get the stream's number, and all that is printed."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, stream := open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        _open_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
+    words = sys.argv[1:] if argv is None else argv
     try:
-        options = parse(sys.argv[1:] if argv is None else argv)
+        options = parse(words)
         from deskpod import debug_log  # only now, since `--help` needs no logging
 
         debug_log.start()
@@ -42,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             gc.enable()
         return int(getattr(module, options.command)(options))
     except DeskpodError as error:
-        print(f"deskpod: {harmless(str(error))}", file=sys.stderr)
+        write(sys.stderr, f"deskpod: {harmless(masked(str(error), secrets_in(words)))}\n")
         return 2
     except KeyboardInterrupt:
         return 130
@@ -51,5 +63,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         import logging
 
         logging.getLogger(__name__).debug("internal error", exc_info=True)
-        print(f"deskpod: internal error: {harmless(repr(error))}. DESKPOD_DEBUG=1 shows where.", file=sys.stderr)
+        write(sys.stderr, f"deskpod: internal error: {harmless(repr(error))}. DESKPOD_DEBUG=1 shows where.\n")
         return 2

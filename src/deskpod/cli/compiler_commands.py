@@ -34,7 +34,7 @@ def reduce(options: Namespace) -> int:
     request = reduction.Request(
         options.source, options.out, pod, options.jax, options.budget, options.hang_after, parallel
     )
-    json_report.check_writable(options.json, [options.source])
+    json_report.check_writable(options.json)
     with _progress() as say:
         result = reduction.reduce(request, say)
     show(render_reduction(result, options.out))
@@ -55,7 +55,7 @@ def bisect(options: Namespace) -> int:
     request = bisection.Request(
         options.source, options.first, options.last, pod, options.packages, options.hang_after, options.all
     )
-    json_report.check_writable(options.json, [options.source])
+    json_report.check_writable(options.json)
     with _progress() as say:
         result = bisection.bisect(request, say)
     show(render_bisection(result))

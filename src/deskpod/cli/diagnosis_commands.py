@@ -21,7 +21,7 @@ def explain(options: Namespace) -> int:
 
     if not options.logs and options.job is None and sys.stdin.isatty():
         raise DeskpodError("name the logs to read: files, folders, or - for standard input")
-    json_report.check_writable(options.json, options.logs)
+    json_report.check_writable(options.json)
     diagnosis, has_ended = explain(options.logs or ["-"] * (options.job is None), options.job)
     too_early = "the log ends too early to say how the job ended; it shows no failure so far"
     return _deliver(diagnosis, options, "no failure found" if has_ended else too_early)
@@ -30,5 +30,5 @@ def explain(options: Namespace) -> int:
 def doctor(options: Namespace) -> int:
     from deskpod.doctor.all_checks import examine
 
-    json_report.check_writable(options.json, options.scripts)
+    json_report.check_writable(options.json)
     return _deliver(examine(options.python or sys.executable, options.scripts), options, "nothing wrong found")

@@ -59,6 +59,12 @@ def _seconds(text: str) -> float:
     return seconds
 
 
+def _function(text: str) -> str:
+    if not re.fullmatch(r"\S+", text):
+        raise argparse.ArgumentTypeError(f"must be the name of a jitted function, not {text!r}")
+    return text
+
+
 def _variable(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not name or not equals:
@@ -176,6 +182,7 @@ def make_parsers() -> tuple[_Parser, dict[str, _Parser]]:
     add("--numbers", action=_SWITCH, help="also look for wrong numbers, by replaying some launches")
     add("--dry", action="store_true", help="play a few hosts of a pod of any size: compile programs, and run none")
     add("--dry-hosts", type=_hosts, default=[], metavar="LIST", help="with --dry, play these too, as in 5,64-66")
+    add("--until", type=_function, metavar="FUNCTION", help="with --dry, go on until this jitted function is launched")
     add("--allow-network", action="store_true", help="with --dry, let the job reach other machines")
     add("--no-sandbox", action="store_true", help="with --dry, go on where the system cannot guard your files")
     add("--fork", action=_SWITCH, help="fork hosts after the job's imports (the default), which is faster")

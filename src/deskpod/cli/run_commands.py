@@ -9,7 +9,7 @@ from deskpod.findings import Report
 from deskpod.findings.silence import Rule
 from deskpod.launcher.options import Options, make_job
 from deskpod.launcher.runs import run_job
-from deskpod.record.layout import RecordFolder
+from deskpod.record.layout import RecordFolder, is_reserved
 from deskpod.record.manifest import Manifest
 from deskpod.record.run_folders import latest_record
 from deskpod.views import json_report
@@ -23,8 +23,11 @@ def _check_report_options(options: Namespace) -> None:
     for text in options.ignore:
         Rule.parse(text)
     for form, path in (("JSON", options.json), ("HTML", options.html)):
-        if path and path.parent != getattr(options, "out", None):  # the run makes that folder
-            json_report.check_writable(path, form=form)
+        is_in_record = path and path.parent == getattr(options, "out", None)
+        if is_in_record and is_reserved(path.name):
+            raise DeskpodError(f"will not write the {form} report over {path}, which is part of the record")
+        if path and (not is_in_record or path.parent.exists()):  # the run makes that folder
+            json_report.check_writable(path, form)
     if options.json and options.json == options.html:
         raise DeskpodError(f"--json and --html both name {options.json}")
 
@@ -58,8 +61,11 @@ def report(options: Namespace) -> int:
     _check_report_options(options)
     paths = options.records or [latest_record().path]
 
+    ignored: list[str] = []  # by the record's own rules too
+
     def adjust(manifest: Manifest) -> None:
         manifest.ignore += options.ignore
+        ignored.extend(manifest.ignore)
         manifest.strict = manifest.strict if options.strict is None else options.strict
 
     def read(paths: list[Path]) -> Report:
@@ -73,7 +79,8 @@ def report(options: Namespace) -> int:
         raise DeskpodError("--tolerance needs --against")
     result = read(paths)
     if options.against:
-        compare(result, read([options.against]), _TOLERANCE if options.tolerance is None else options.tolerance)
+        rules = list(map(Rule.parse, ignored))
+        compare(result, read([options.against]), _TOLERANCE if options.tolerance is None else options.tolerance, rules)
     return _deliver(result, options, stderr=False)
 
 

@@ -26,8 +26,8 @@ _LAST_CHARACTERS = 16 << 10
 class Outcome(Message):
     """The result of one request to a worker."""
 
-    status: Literal["ok", "error", "crash", "hang", "unavailable"]
-    """It is "unavailable" if the compiler did not start, which says nothing about the program."""
+    status: Literal["ok", "error", "crash", "hang", "killed", "unavailable"]
+    """The last two say nothing about the program: the worker got SIGKILL, or the compiler did not start."""
 
     message: str = ""
     """The compiler's error. For a crash, it is how the worker died and then its last output."""
@@ -59,7 +59,7 @@ class Outcome(Message):
         """`status` is negative for a signal."""
         passes, last_words = read_log(log)
         how = next((number.name for number in signal.Signals if number == -status), f"exit status {status}")
-        return cls("crash", f"{how}\n{last_words}", passes=passes)
+        return cls("killed" if status == -signal.SIGKILL else "crash", f"{how}\n{last_words}", passes=passes)
 
 
 def read_log(log: str) -> tuple[list[str], str]:

@@ -122,4 +122,4 @@ def _describe(executable: Any, platform: str, outcome: Outcome, compiled_text: P
     if platform != "gpu" or release_of(program_formats.version()) >= (0, 8):
         hlo = executables.text_of(executable)
         compiled_text.write_text(hlo, encoding="utf-8")
-        outcome.collectives = collectives.count_collectives(hlo)
+        outcome.collectives = collectives.count_collectives(hlo, platform == "tpu")

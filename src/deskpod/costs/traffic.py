@@ -12,7 +12,7 @@ import numpy as np
 
 from deskpod.costs import dataflow
 from deskpod.costs.dataflow import Value
-from deskpod.costs.hlo import Op
+from deskpod.costs.hlo import Computation, Op
 from deskpod.costs.meshes import groups_of
 from deskpod.costs.program import Program
 from deskpod.record.costs import BetterMesh, Collective
@@ -63,13 +63,14 @@ class Traffic:
         self._program, self._speeds = program, program.pod.speeds
         self._domains = np.array(program.settings.devices) // program.pod.devices_per_domain
         self.exchanges: list[Exchange] = []
-        channels = set()
+        channels: dict[object, Computation] = {}
         for op, runs in program.runs:
             kind = op.opcode.removesuffix("-start")
             # The TPU's compiler writes a collective that overlaps with other work several times, under one channel.
-            is_repeat = program.pod.platform == "tpu" and op.proto.channel and (kind, op.proto.channel) in channels
-            if kind in _KINDS and not is_repeat:
-                channels.add((kind, op.proto.channel))
+            # All that the job writes itself share the first channel, so their source tells those apart.
+            channel = kind, op.proto.channel, (op.label, op.frames) if op.proto.channel == 1 else None
+            is_repeat = channels.setdefault(channel, op.computation) is not op.computation
+            if kind in _KINDS and not (is_repeat and op.proto.channel and program.pod.platform == "tpu"):
                 self.exchanges += self._exchanges(op, kind, runs, groups_of(op.proto, program.mesh.devices))
             elif kind == "send" and any(entry.key == _BETWEEN_SLICES for entry in op.proto.attributes.entries):
                 firsts = np.unique(self._domains, return_index=True)[1]

@@ -21,6 +21,8 @@ from deskpod.doctor.installation import shown
 from deskpod.errors import DeskpodError
 from deskpod.findings import Finding, Location
 from deskpod.messages.jax_names import removed
+from deskpod.own_imports import Imports
+from deskpod.record.frames import origin_by_path
 
 _ADDED = {  # with what an older JAX has in its place
     "jax.tree": ("0.4.25", "jax.tree_util"),
@@ -149,7 +151,27 @@ def _cells(path: Path) -> list[tuple[str, str]]:
 
 
 def _files(paths: Sequence[str]) -> Iterator[tuple[Path, bool]]:
-    """Lists the files to read, each with whether the user named it."""
+    """Lists the files to read, each with whether the user named it. A script brings its own imports."""
+    seen: set[Path] = set()
+    for path, is_named in [*_named_files(paths), *_imported_files(paths)]:
+        if path.resolve() not in seen:
+            seen.add(path.resolve())
+            yield path, is_named
+
+
+def _imported_files(paths: Sequence[str]) -> Iterator[tuple[Path, bool]]:
+    for script in (path for path in map(Path, paths) if path.is_file()):
+        folders = [
+            str(script.resolve().parent),
+            os.getcwd(),
+            *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)),
+        ]
+        own = [folder for folder in folders if origin_by_path(os.path.join(folder, "")) == "user"]
+        for path, _ in Imports(own).walk([script]):
+            yield (path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path), False
+
+
+def _named_files(paths: Sequence[str]) -> Iterator[tuple[Path, bool]]:
     for given in map(Path, paths):
         if not given.exists():
             raise DeskpodError(f"no such script: {given}")

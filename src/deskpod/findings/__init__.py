@@ -4,7 +4,6 @@ The checks, `explain` and `doctor` make these, and `views` shows them. Their fie
 the public API, so add to them and never rename or remove one.
 """
 
-import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -101,6 +100,9 @@ class Progress:
 
     began: float
     launches: dict[str, int] = field(default_factory=dict)  # of each function, on host 0
+    operands: dict[str, int] = field(default_factory=dict)  # how many each function takes
+    named: str = ""  # the function at which the run was to be killed or preempted
+    killed_at: int = 0  # which of its launches, for a kill
     saved: dict[str, dict[str, int]] = field(default_factory=dict)
     """Those counts as each path was written."""
 
@@ -165,12 +167,3 @@ class Diagnosis:
     @property
     def ok(self) -> bool:
         return all(finding.severity != "error" for finding in self.findings)
-
-
-def without_credentials(text: str) -> str:
-    """Masks the passwords and tokens that URLs carry."""
-    return re.sub(
-        r"(?i)([?&][\w-]*(?:token|key|signature|sig|credential|password)=)[^&\s'\"]+",
-        r"\1...",
-        re.sub(r"//[^/\s]*@", "//...@", text),
-    )

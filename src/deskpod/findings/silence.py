@@ -17,6 +17,8 @@ from deskpod.findings import Finding, Location
 # These say that the job died, and no rule can make such a run pass.
 _UNSILENCEABLE = ("host-exception", "host-crash", "compiler-failure", "out-of-memory", "stand-in-limit")
 
+REGRESSION = "regression"  # of `report --against`, which is no check of one run
+
 _SOMETIMES_WARNINGS = ("host-exception", "compiler-failure", "out-of-memory")  # in a thread, or caught by the job
 
 
@@ -40,7 +42,7 @@ class Rule:
     def parse(cls, text: str) -> "Rule":
         """Reads one of the forms `KIND`, `KIND:FILE`, `KIND:FILE:LINE` and `FILE:LINE`."""
         kind, _, place = text.strip().partition(":")
-        if kind not in kind_names():
+        if kind not in (*kind_names(), REGRESSION):
             if not re.search(r"[./*]", kind):
                 raise DeskpodError(
                     f"cannot ignore {text!r}: no kind of finding is called {kind!r}.{did_you_mean(kind, kind_names())} "

@@ -23,6 +23,7 @@ from deskpod.host.children import Family, early_importers
 from deskpod.host.debugger import offer_breakpoints, offer_post_mortem
 from deskpod.host.forking.exit_turns import wait_for_turn
 from deskpod.host.gc_tuning import spare_jax_import
+from deskpod.host.record_guard import guard_record
 from deskpod.import_isolation import after_import
 from deskpod.probe.audit_events import watch_audit_events
 from deskpod.probe.checkpoint_folders import watch_checkpoint_folders
@@ -74,7 +75,9 @@ class Host:
         atexit.register(self._end)  # the first in, and so the last out
         self._dropped = DroppedExceptions(self.recorder, self.exit_probe)
         self._dropped.install()
-        own_folders = [os.path.realpath(spec.record), spec.scratch_path, *filter(None, [spec.cache])]
+        if not overlay:
+            guard_record(spec.record, self._refuse)
+        own_folders = [spec.scratch_path, *filter(None, [spec.cache])]
         self._files = FileAccess(self.recorder, own_folders, not overlay)
         watch_audit_events(self.recorder, self.exit_probe, self._dropped, self._files)
         offer_breakpoints(self.recorder)
@@ -151,6 +154,8 @@ class Host:
             self.recorder.intervened(f"hosts are forked after the job's imports{place}")
 
         self.template = Template(ForkGroup.from_json(fork_group.read_bytes()), became_host)
+        if self._posed.names:
+            self._posed.names.fork_when_asked(self.template.fork)
 
     def equip(self, jax: ModuleType) -> None:
         """Installs the hooks, or ends the host with status 2 if that cannot be done."""
@@ -276,7 +281,7 @@ def _keep_from_writing(spec: HostSpec) -> "Overlay":
 
 def _claim(spec: HostSpec) -> bool:
     """Takes the rank until this process ends. The next process of the command may then take it."""
-    descriptor = open_private(spec.folder.claim(spec.rank), os.O_RDWR)
+    descriptor = open_private(spec.scratch.claim(spec.rank), os.O_RDWR)
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:

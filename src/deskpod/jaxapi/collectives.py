@@ -69,12 +69,22 @@ def _is_callback(attributes: str) -> bool:
     return "is_host_transfer=true" in attributes and "megascale" not in attributes
 
 
-def count_collectives(hlo: str) -> dict[str, int]:
+def count_collectives(hlo: str, is_for_tpu: bool = False) -> dict[str, int]:
     """Counts the collectives of each kind, within a host too, the commonest first. One in a loop counts once."""
-    # The TPU compiler writes an asynchronous collective several times, under one channel.
-    distinct = {
-        (kind, channel[0] if (channel := re.search(r"channel_id=\d+", attributes)) else index)
-        for index, (kind, attributes) in enumerate(_COLLECTIVE.findall(hlo))
-        if not _is_callback(attributes)
-    }
-    return dict(Counter(sorted(kind for kind, _ in distinct)).most_common())
+    distinct: Counter[tuple[str, object]] = Counter()
+    for number, computation in enumerate(hlo.split("\n}")):
+        # The TPU compiler writes an asynchronous collective in several computations, under one channel.
+        distinct |= Counter(
+            (kind, (is_for_tpu and _channel(attributes)) or number)
+            for kind, attributes in _COLLECTIVE.findall(computation)
+            if not _is_callback(attributes)
+        )
+    return dict(Counter(sorted(kind for kind, _ in distinct.elements())).most_common())
+
+
+def _channel(attributes: str) -> str:
+    """All the collectives that a job writes itself share the first channel, so their source tells those apart."""
+    channel, source = re.search(r"channel_id=(\d+)", attributes), re.search(r"metadata=\{.*?\}", attributes)
+    if not channel:
+        return ""
+    return source[0] if channel[1] == "1" and source else channel[0]

@@ -282,6 +282,17 @@ def platform(host: Host) -> None:
     _expect(float(_summing()(_ones())), 8)
 
 
+def transfers(host: Host) -> None:
+    if is_reached("0.7.0") and not is_placeholder(jax.jit(functools.partial(jnp.ones, 1 << 19))()):  # no dry run
+        first, last = jax.local_devices(0), jax.local_devices(host.hosts - 1)
+        source, target = (
+            NamedSharding(Mesh(np.array(devices), "x"), PartitionSpec("x"))
+            for devices in (first[:2], [first[1], last[0]])
+        )
+        moved = jax.device_put(jax.device_put(np.arange(2), source), target)
+        _expect([shard.data.tolist() for shard in moved.addressable_shards], [[min(host.rank, 1)]])
+
+
 def attention(host: Host) -> None:
     x = jnp.ones((1, 2, 1, 8), jnp.bfloat16)
     if attend_without_cudnn(lambda: None):

@@ -408,6 +408,23 @@ PLATFORM = Hook(
     names=(_STATE, Names("distributed.py", "jax_cuda_visible_devices")),
     needs=(BACKEND,),
 )
+TRANSFERS = Hook(
+    "transfers",
+    "interceptor",
+    "detail",
+    lost="the pod's own rules for device_put between hosts",
+    proof="move an array between two meshes that share a host",
+    targets={
+        "is_supported": Target(
+            _since("0.7.0", "jax._src.dispatch:_is_supported_cross_host_transfer"), "src_sharding dst_sharding"
+        ),
+        "put": Target(_since("0.7.0", _PUT), "x device"),
+    },
+    names=(
+        Names("dispatch.py", "batched_copy_array_to_devices_with_sharding _internal_device_list", since="0.7.0"),
+        Names("core.py", "update_aval_with_sharding", since="0.7.0"),
+    ),
+)
 ATTENTION = Hook(
     "attention",
     "interceptor",
@@ -540,7 +557,6 @@ PLACEHOLDERS = Hook(
         "batched_put": Target(_BATCHED_PUT, "aval sharding xs committed"),
         "value": _VALUE,
         "shard": Target(f"{_ARRAY}.addressable_data", "self"),
-        "make_shard": Target("jax:Shard.__init__", "self"),
     },
     names=(
         Names("dispatch.py", "_DeferredShardArg"),

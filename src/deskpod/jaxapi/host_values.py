@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 from typing import Any
 
 import jax
@@ -93,3 +94,13 @@ def sources_of(value: Any) -> list[Any]:
     while isinstance(base := getattr(sources[-1], "base", None), np.ndarray):
         sources.append(base)
     return sources
+
+
+def is_float_array(value: Any) -> bool:
+    """Whether it is on devices, holds floats, and is no scalar."""
+    return isinstance(value, jax.Array) and value.ndim > 0 and _is_inexact(value.dtype)
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, np.inexact))

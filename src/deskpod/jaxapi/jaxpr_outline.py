@@ -22,6 +22,10 @@ class Outline:
     work: float = 0  # bytes of all results; infinite where a loop has no fixed length
     kernels: list[Calls] = field(default_factory=list)  # where each Pallas kernel is called
     interpreted_kernels: list[Calls] = field(default_factory=list)
+    data: int = 0  # bytes of its arguments and results
+    operations: int = 0
+    has_gradient: bool = False
+    empty: set[str] = field(default_factory=set)  # the types of its arguments and results that have no elements
 
 
 def bytes_of(aval: Any, shape: tuple[int, ...] | None = None) -> int:
@@ -30,6 +34,12 @@ def bytes_of(aval: Any, shape: tuple[int, ...] | None = None) -> int:
         return 0
     sizes = (size for size in (aval.shape if shape is None else shape) if isinstance(size, int))
     return math.prod(sizes) * int(getattr(aval.dtype, "itemsize", 0))
+
+
+def is_backward(equation: Any) -> bool:
+    """Whether JAX has made this equation for a gradient, by transposing one of the job's."""
+    scopes = equation.source_info.name_stack.stack
+    return any(scope.name == "transpose" and type(scope).__name__ == "Transform" for scope in scopes)
 
 
 def outline_of(program: Any) -> Outline:
@@ -48,6 +58,8 @@ def outline_of(program: Any) -> Outline:
 
     def visit_equation(equation: Any) -> float:
         name, work = equation.primitive.name, sizes(equation.outvars)
+        outline.operations += 1
+        outline.has_gradient = outline.has_gradient or is_backward(equation)
         if name in _KERNELS:
             kernels = outline.interpreted_kernels if equation.params.get("interpret") else outline.kernels
             kernels.append(calls_of(equation.source_info.traceback))
@@ -57,4 +69,7 @@ def outline_of(program: Any) -> Outline:
         return work + inner * max(rounds, 1) if name != "while" and isinstance(rounds, int) else math.inf
 
     outline.work = visit(program)
+    avals = [variable.aval for variable in (*program.invars, *program.outvars)]
+    outline.data = sum(map(bytes_of, avals))
+    outline.empty = {f"{aval.dtype}{list(aval.shape)}" for aval in avals if 0 in getattr(aval, "shape", ())}
     return outline

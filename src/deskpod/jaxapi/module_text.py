@@ -21,7 +21,9 @@ _PRIVATE_FUNCTION = re.compile(r'func\.func private (@(?:[\w$.]+|"[^"]*"))')
 _SYMBOL = re.compile(r'@(?:[\w$.]+|"[^"]*")')
 _MODULE_NAME = re.compile(r'^module @(?:[\w$.]+|"[^"]*")', re.MULTILINE)
 _LABEL = re.compile(r'(jax\.(?:result|arg)_info = |sdy\.named_computation<)"(?:[^"\\]|\\.)*"')
-_PARTITIONER_ADDRESS = re.compile(r'(@CustomSPMDPartitioning\(.*?backend_config = )"\d+"')
+_PARTITIONER_ADDRESS = re.compile(
+    r'(@(?:CustomSPMDPartitioning|InspectSharding)\(.*?backend_config = )"(?:[^"\\]|\\.)*"'
+)
 _CALLBACK_ADDRESS = re.compile(r'@xla_python_[cg]pu_callback\(.*?backend_config = "(\d{8,})"')
 _LARGE_CONSTANT = re.compile(r'dense<"0x([0-9A-F]+)">( : tensor<[^>]*?(\w?\d*)>)')
 _FILE = re.compile(r'loc\("([^"\\]+)":\d')
@@ -68,7 +70,7 @@ class ModuleText:
 
 
 def _same_on_all_hosts(text: str) -> str:
-    # custom_partitioning embeds the address of a Python object, which is each process's own.
+    # custom_partitioning and inspect_array_sharding embed the address of a Python object, which is each process's own.
     text = _PARTITIONER_ADDRESS.sub(r'\1""', text)
     for address in set(_CALLBACK_ADDRESS.findall(text)):  # so does a callback before JAX 0.6, also as a constant
         text = re.sub(rf"\b{address}\b", "0", text)

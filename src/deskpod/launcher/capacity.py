@@ -60,6 +60,15 @@ def this_machine() -> Machine:
     return Machine(free, _FILES_WANTED if soft == resource.RLIM_INFINITY else soft)
 
 
+def kills_for_memory() -> int:
+    """How many processes the system has killed for lack of memory since it started, where it tells."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/vmstat").read_text().splitlines() if system.offers("proc") else ():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0
+
+
 def check_fit(pod: Pod, machine: Machine, dry_hosts: int = 0, forked: bool = False) -> None:
     if pod.devices_per_host > _MOST_DEVICES_PER_HOST:
         raise DeskpodError(f"JAX allows at most {_MOST_DEVICES_PER_HOST} CPU devices on a host")

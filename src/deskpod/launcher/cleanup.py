@@ -1,7 +1,7 @@
 """Ends every process of a run.
 
 `processes` calls `kill_all` when a run is over. It also starts a small guard process, which does the same, and
-removes the scratch folder, once its standard input closes. That happens however deskpod ends, SIGKILL included.
+removes the temporary folders, once its standard input closes. That happens however deskpod ends, SIGKILL included.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
@@ -42,15 +43,17 @@ def kill_all(token: str, sessions: set[int]) -> None:
         time.sleep(0.01)
 
 
-def guard_command(token: str, scratch: str) -> list[str]:
+def guard_command(token: str, scratch: Path, directories: Path | None) -> list[str]:
     """The launcher writes each session's id to the guard's standard input, and "done" once it has cleaned up.
 
     A shell does the waiting, since Python is hardly ever needed and would slow the hosts' start.
     """
     wait = 'while read -r word; do [ "$word" = done ] && exit; set -- "$@" "$word"; done; exec "$@"'
-    return ["/bin/sh", "-c", wait, "deskpod-guard", *helper_command(sys.executable, __name__), token, scratch]
+    arguments = [token, str(scratch), str(directories or "")]
+    return ["/bin/sh", "-c", wait, "deskpod-guard", *helper_command(sys.executable, __name__), *arguments]
 
 
-def main(token: str, scratch: str, *sessions: str) -> None:
+def main(token: str, scratch: str, directories: str, *sessions: str) -> None:
     kill_all(token, set(map(int, sessions)))
-    shutil.rmtree(scratch, ignore_errors=True)
+    for folder in filter(None, [scratch, directories]):
+        shutil.rmtree(folder, ignore_errors=True)

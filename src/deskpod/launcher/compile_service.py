@@ -8,19 +8,26 @@ import contextlib
 import dataclasses
 import logging
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 
 from deskpod.compilers.outcome import Outcome
 from deskpod.compilers.targets import target_for
 from deskpod.compilers.worker_handle import Worker
+from deskpod.errors import DeskpodError
 from deskpod.pods import find_pod
 from deskpod.record.costs import ProgramCost
 from deskpod.record.digests import digest
 from deskpod.record.events import PodCompileAsked
 from deskpod.record.layout import RecordFolder, ScratchFolder, write_whole
 from deskpod.record.programs import Settings, split_header
+
+_PLAIN_PROGRAM = """func.func @main(%x: tensor<8xf32>) -> tensor<8xf32> {
+  %y = stablehlo.sine %x : tensor<8xf32>
+  return %y : tensor<8xf32>
+}"""
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +41,7 @@ class CompileService(contextlib.AbstractContextManager["CompileService"]):
         self._scratch = scratch
         self._asked: set[str] = set()
         self._thread = ThreadPoolExecutor(1)  # a large compile takes gigabytes, and every core that it can get
+        self._answers: deque[Future[None]] = deque()
         self._workers: dict[str, Worker] = {}
         self._unavailable: dict[str, Outcome] = {}
         self._is_closed = False
@@ -41,7 +49,7 @@ class CompileService(contextlib.AbstractContextManager["CompileService"]):
     def submit(self, request: PodCompileAsked) -> None:
         if request.program not in self._asked and not self._is_closed:
             self._asked.add(request.program)
-            self._thread.submit(self._answer, request)
+            self._answers.append(self._thread.submit(self._answer, request))
 
     def _answer(self, request: PodCompileAsked) -> None:
         try:
@@ -51,8 +59,14 @@ class CompileService(contextlib.AbstractContextManager["CompileService"]):
             outcome = Outcome("unavailable", f"deskpod failed: {error!r}")
         log.debug("program %s: %s in %.1f s", request.program, outcome.status, outcome.seconds)
         write_whole(self._scratch.answer(request.program), outcome.to_json().encode())
-        if outcome.status in ("ok", "unavailable"):
+        if outcome.status in ("ok", "killed", "unavailable"):
             self._folder.program(request.program).unlink(missing_ok=True)
+
+    def check(self) -> None:
+        """Raises if an answer could not be written, for which the hosts would wait for ever."""
+        while self._answers and self._answers[0].done():
+            if error := self._answers.popleft().exception():
+                raise DeskpodError(f"cannot pass the compiler's answer to the hosts, in {self._scratch.path}: {error}")
 
     def _obtain(self, request: PodCompileAsked) -> Outcome:
         from deskpod.launcher.compile_cache import CacheEntry, Compiled  # few runs need it
@@ -84,10 +98,30 @@ class CompileService(contextlib.AbstractContextManager["CompileService"]):
                 outcome.refused_flags = refusal
                 break
             refusal = refusal or outcome.message
+        if (
+            outcome.status == "error"
+            and find_pod(settings.pod).platform == "gpu"
+            and (why := self._why_broken(request, settings.pod))
+        ):
+            outcome = Outcome("unavailable", why)
         # A TPU's compiler dumps a program that does not fit too.
         cost = self._read_cost(outcome, request, settings) if outcome.status in ("ok", "error") else None
         shutil.rmtree(self._scratch.dump(request.program), ignore_errors=True)
         return outcome, cost
+
+    def _why_broken(self, request: PodCompileAsked, pod: str) -> str:
+        """A control: a compiler that also fails on a plain program, as for lack of ptxas, says nothing of the job's."""
+        self._scratch.control.write_text(_PLAIN_PROGRAM)
+        outcome = self._worker(request, pod, {}).compile(self._scratch.control)
+        return outcome.message if outcome.status == "error" else ""
+
+    def _worker(self, request: PodCompileAsked, pod: str, variables: dict[str, str]) -> Worker:
+        key = f"{request.python} {pod} {variables}"
+        if key not in self._workers:
+            self._workers[key] = Worker(request.python, target_for(find_pod(pod), 0, variables))
+        if self._is_closed:
+            self._workers[key].close()
+        return self._workers[key]
 
     def _read_cost(self, outcome: Outcome, request: PodCompileAsked, settings: Settings) -> ProgramCost | None:
         try:
@@ -103,13 +137,9 @@ class CompileService(contextlib.AbstractContextManager["CompileService"]):
         key = f"{request.python} {pod} {variables}"
         if key in self._unavailable:
             return self._unavailable[key]
-        if key not in self._workers:
-            self._workers[key] = Worker(request.python, target_for(find_pod(pod), 0, variables))
-        if self._is_closed:
-            return Outcome("unavailable", "the run is over")
         program = request.program
         text, dump = self._scratch.compiled_text(program), self._scratch.dump(program)
-        outcome = self._workers[key].compile(self._folder.program(program), text, dump=dump)
+        outcome = self._worker(request, pod, variables).compile(self._folder.program(program), text, dump=dump)
         if outcome.status == "unavailable":
             self._unavailable[key] = outcome
         return outcome

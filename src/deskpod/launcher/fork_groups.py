@@ -8,9 +8,9 @@ import re
 from pathlib import Path
 
 from deskpod import system
+from deskpod.launcher.hash_seeds import seeds_for
 from deskpod.launcher.job import Job
 
-TEMPLATES = 2  # so that hosts differ in string hashing and in addresses, as hosts 0 and 1 then do
 # Native code reads other variables unseen while it loads.
 _NAMES_A_RANK = re.compile(r"RANK|(^|_)(ID|IDX|INDEX|SEED|SHARD)(_|$)|PROC|TASK|NODE|WORKER|HOST", re.IGNORECASE)
 
@@ -28,4 +28,5 @@ def groups_to_fork(job: Job) -> list[list[int]]:
     """The hosts of each template. Any other host is an interpreter of its own."""
     if job.separate_dirs or not may_share_imports(job):
         return []
-    return [group for first in range(TEMPLATES) if len(group := job.hosts[first::TEMPLATES]) > 1]
+    templates = seeds_for(job)
+    return [group for first in range(templates) if len(group := job.hosts[first::templates]) > 1]

@@ -4,10 +4,12 @@
 and not by every host.
 """
 
+import contextlib
 import importlib.machinery
 import itertools
 import os
 import re
+import shlex
 import shutil
 import sys
 import zipfile
@@ -15,6 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from deskpod.credentials import secrets_in
 from deskpod.drills import Drill
 from deskpod.errors import DeskpodError, did_you_mean
 from deskpod.launcher.separate_dirs import own_directory
@@ -22,6 +25,7 @@ from deskpod.pods import Pod
 from deskpod.supported_jax import why_too_old
 
 BOOT_FOLDER = Path(__file__).parent.parent / "host" / "boot"
+_LONGEST_FIRST_LINE = 256
 
 Form = Literal["script", "module", "command"]
 
@@ -41,7 +45,8 @@ class Job:
     strict: bool = False
     compile: bool = False
     dry_hosts: list[int] = field(default_factory=list)  # empty for a real run
-    sandbox: bool = True  # these two are for a dry run
+    until: str = ""  # these three are for a dry run
+    sandbox: bool = True
     network: bool = False
     fork: bool = True
     share_compiles: bool = True
@@ -74,6 +79,10 @@ class Job:
     def is_given_rank(self) -> bool:
         return bool(self.scheduler) or any("{rank}" in text for text in (*self.words, *self.variables.values()))
 
+    @property
+    def secrets(self) -> list[str]:
+        return secrets_in([*self.words, *(f"{name}={value}" for name, value in self.variables.items())])
+
     def fill_in(self, text: str, host: int) -> str:
         """Fills in `{rank}` and `{hosts}`. `str.format` would not do, since arguments have braces of their own."""
         return text.replace("{rank}", str(self.pod.rank_of(host))).replace("{hosts}", str(self.pod.hosts))
@@ -95,8 +104,9 @@ class Job:
     def check(self) -> None:
         for target in dict.fromkeys(self.fill_in(self.words[0], rank) for rank in self.hosts):
             if self.form == "command":
-                if shutil.which(target, path=self.variables.get("PATH")) is None:
+                if (file := shutil.which(target, path=self.variables.get("PATH"))) is None:
                     raise DeskpodError(_why_no_command(target, self.variables.get("PATH")))
+                _check_interpreter(file)
             elif self.form == "module":
                 _check_module(target, self.variables.get("PYTHONPATH", ""))
             else:
@@ -135,6 +145,19 @@ def _why_no_command(name: str, path: str | None) -> str:
     if file := shutil.which(name, os.F_OK, path):
         return f"{file} is not executable. Run chmod +x on it, or put its interpreter first, as in: -- bash {name}"
     return f"no such command: {name}" + f". For the file in this folder, give ./{name}" * os.path.isfile(name)
+
+
+def _check_interpreter(command: str) -> None:
+    """The system would say only that there is no such file, of a script that is there."""
+    with contextlib.suppress(OSError), open(command, "rb") as file:
+        line = file.readline(_LONGEST_FIRST_LINE)
+        if line.startswith(b"#!") and line.endswith(b"\r\n"):
+            raise DeskpodError(
+                f"{command} has Windows line ends (CRLF), with which Linux cannot run it, on the pod either. "
+                f"Convert it: sed -i 's/\\r$//' {shlex.quote(command)}"
+            )
+        if (named := re.match(rb"#! *(/\S+)", line)) and not os.path.exists(named[1]):
+            raise DeskpodError(f"{command} asks for the interpreter {os.fsdecode(named[1])}, which is not here")
 
 
 def _check_module(name: str, extra_path: str) -> None:

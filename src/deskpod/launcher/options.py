@@ -26,6 +26,7 @@ class Options(Settings):
     out: Path | None = None
     dry: bool = False
     dry_hosts: list[int] = field(default_factory=list)
+    until: str | None = None
     allow_network: bool = False
     no_sandbox: bool = False
     pdb: bool = False
@@ -56,7 +57,7 @@ def make_job(form: Form, words: list[str], options: Options) -> Job:
     pod = _pod(options, defaults)
     if options.compile and not pod.platform:
         raise DeskpodError("--compile needs to know the pod's compiler: give --pod, as in --pod v4-32 or --pod h100-16")
-    for option in ("dry_hosts", "allow_network", "no_sandbox"):
+    for option in ("dry_hosts", "until", "allow_network", "no_sandbox"):
         if getattr(options, option) and not options.dry:
             raise DeskpodError(f"--{option.replace('_', '-')} is an option of --dry")
     for option in ("numbers", "separate_dirs", "kill", "preempt", "delay", "restart", "restart_on"):
@@ -74,6 +75,7 @@ def make_job(form: Form, words: list[str], options: Options) -> Job:
         strict=chosen("strict", False),
         compile=chosen("compile", False) and bool(pod.platform),
         dry_hosts=hosts_to_play(pod, options.dry_hosts) if options.dry else [],
+        until=options.until or "",
         sandbox=not options.no_sandbox,
         network=options.allow_network,
         fork=chosen("fork", True),

@@ -7,8 +7,9 @@ import codecs
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from deskpod.credentials import masked
 from deskpod.launcher.output_merge import HeldLines, Line
 from deskpod.record.layout import RecordFolder, open_private
 
@@ -84,9 +85,11 @@ class LineSplitter:
 class Output:
     """The output of all hosts. `last_errors` keeps the end of each one's standard error, for the event of its exit."""
 
-    def __init__(self, folder: RecordFolder, hosts: list[int], shown: list[int] | None = None) -> None:
+    def __init__(
+        self, folder: RecordFolder, hosts: list[int], shown: list[int] | None = None, secrets: Sequence[str] = ()
+    ) -> None:
         """`shown` are the hosts whose output the user wants to see, if not all."""
-        self._folder = folder
+        self._folder, self._secrets = folder, secrets
         self._shown = set(hosts if shown is None else shown).intersection(hosts)
         self._splitters = {(host, is_error): LineSplitter() for host in hosts for is_error in (False, True)}
         self._held = HeldLines()
@@ -94,6 +97,8 @@ class Output:
         self.last_errors: dict[int, deque[str]] = {host: deque(maxlen=_LAST_LINES) for host in hosts}
 
     def add(self, host: int, is_error: bool, chunk: bytes, now: float, show: bool = True) -> None:
+        if self._secrets:  # many jobs print their arguments
+            chunk = os.fsencode(masked(os.fsdecode(chunk), self._secrets))
         with open(self._folder.log(host), "ab", opener=open_private) as log:
             log.write(chunk)
             is_too_long = log.tell() > _LONGEST_LOG

@@ -16,10 +16,12 @@ import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 
 from deskpod import system
+from deskpod.credentials import masked_command
 from deskpod.errors import DeskpodError
 from deskpod.fork_server import ForkReports
 from deskpod.launcher import activity, capacity, cleanup
 from deskpod.launcher.fork_groups import groups_to_fork, may_share_imports
+from deskpod.launcher.hash_seeds import FEWEST_SEEDS
 from deskpod.launcher.host_environment import host_environment
 from deskpod.launcher.job import Job
 from deskpod.launcher.sandbox import sandbox_for
@@ -77,7 +79,7 @@ class Hosts:
         # In a session of its own, like each host: the terminal's Ctrl-C is for deskpod alone.
         guard = self._resources.enter_context(
             subprocess.Popen(
-                cleanup.guard_command(self._token, str(self._scratch.path)),
+                cleanup.guard_command(self._token, self._scratch.path, self._job.directories),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -103,6 +105,7 @@ class Hosts:
                 numbers=job.numbers,
                 compares_state=job.numbers and (job.is_restart or job.restart_on is not None),
                 dry_hosts=job.dry_hosts,
+                until=job.until,
                 network=job.network,
                 share_compiles=job.share_compiles,
                 cache=str(compiles_folder()) if job.cache else "",
@@ -122,6 +125,8 @@ class Hosts:
                 self._start_warm(self._warm, rank)
             return
         groups = groups_to_fork(job)
+        if not groups and len(job.hosts) > FEWEST_SEEDS and may_share_imports(job) and not job.separate_dirs:
+            self.why_not_forked = "the job's code uses sets or hashes, so each host gets a hash seed of its own"
         for group in groups:
             self._start_template(group)
         for rank in sorted(self._running.difference(*groups)):
@@ -147,8 +152,9 @@ class Hosts:
                 os.close(inlet)
 
     def _spawn(self, rank: int, variables: dict[str, str], inherited: Sequence[int] = ()) -> subprocess.Popen[bytes]:
+        command = self._sandbox.prefix + self._job.command_line(rank)
         process = subprocess.Popen(
-            self._sandbox.prefix + self._job.command_line(rank),
+            command,
             env=self._variables[rank] | variables,
             cwd=self._job.directory(rank),
             stdin=subprocess.DEVNULL,
@@ -157,7 +163,7 @@ class Hosts:
             pass_fds=[*inherited, *self._sandbox.descriptors],
             start_new_session=True,
         )
-        log.debug("started process %d for host %d: %s", process.pid, rank, process.args)
+        log.debug("started process %d for host %d: %s", process.pid, rank, masked_command(command))
         self._children.append(self._resources.enter_context(process))
         self._note_session(process.pid)
         return process
@@ -274,6 +280,10 @@ class Hosts:
 
     def all_are_asleep(self) -> bool:
         return activity.all_are_asleep(self._sessions)
+
+    def none_is_at_work(self) -> bool:
+        """As far as this system tells."""
+        return not system.offers("proc") or self.all_are_asleep()
 
     def send_signal(self, rank: int, number: int) -> None:
         """To every process of the host's, as a scheduler does."""

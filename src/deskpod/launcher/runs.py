@@ -15,10 +15,10 @@ from deskpod.host import selftest
 from deskpod.launcher import capacity
 from deskpod.launcher.fork_groups import groups_to_fork
 from deskpod.launcher.job import Job
-from deskpod.launcher.separate_dirs import copy_for_hosts
+from deskpod.launcher.separate_dirs import separate_dirs
 from deskpod.launcher.supervisor import Supervisor
 from deskpod.launcher.warm_interpreters import WarmInterpreters
-from deskpod.record import run_folders
+from deskpod.record import own_files, run_folders
 from deskpod.record.layout import RecordFolder, ScratchFolder
 from deskpod.record.recorder import CANNOT_RECORD
 from deskpod.reporting.drill_log import after_restart
@@ -38,32 +38,38 @@ def run_job(job: Job, view: TerminalView, warm: WarmInterpreters | None = None) 
         notice = "testing deskpod's hooks on this JAX, which it has not met. The result is kept"
         selftest.broken_hooks(jax_folder, job.compile or bool(job.dry_hosts), starting=lambda: view.notice(notice))
     try:
-        with run_folders.new_record(job.out) as folder:
+        with contextlib.ExitStack() as resources:
+            folder = resources.enter_context(run_folders.new_record(job.out))
             if job.is_latest:
                 run_folders.remember_as_latest(folder)
-            directories = folder.directories.resolve() if job.separate_dirs else None
-            report = _run_once(job, folder, directories, view, warm)
+            directories = None
+            if job.separate_dirs:
+                hosts = max(job.pod.hosts, again.pod.hosts if again else 0)
+                directories = resources.enter_context(separate_dirs(folder, hosts))
+            report = _run_once(dataclasses.replace(job, directories=directories), folder, view, warm)
             if not again or not report.ok:
                 return report
             view.notice(f"restarting the job on {again.pod}")
-            with run_folders.new_record(folder.restart.path) as second:
-                return after_restart(
-                    report, _run_once(again, second, directories, view, warm), str(Path.cwd()), job.ignore
-                )
+            second = resources.enter_context(run_folders.new_record(folder.restart.path, is_restart=True))
+            restarted = _run_once(dataclasses.replace(again, directories=directories), second, view, warm)
+            return after_restart(report, restarted, str(Path.cwd()), job.ignore)
     except OSError as error:
         if isinstance(error, BrokenPipeError):
             raise
         raise DeskpodError(f"{CANNOT_RECORD}: {error}") from None
 
 
-def _run_once(
-    job: Job, folder: RecordFolder, directories: Path | None, view: TerminalView, warm: WarmInterpreters | None
-) -> Report:
+def _run_once(job: Job, folder: RecordFolder, view: TerminalView, warm: WarmInterpreters | None) -> Report:
+    name = folder.path.relative_to(Path.cwd()) if folder.path.is_relative_to(Path.cwd()) else folder.path
     with _scratch_folder() as scratch:
-        supervisor = Supervisor(dataclasses.replace(job, directories=directories), folder, scratch, view, warm)
-        if directories:  # after the manifest, without which the folder is no record
-            copy_for_hosts(directories, job.hosts)
-        return supervisor.run()
+        if not (job.dry_hosts and job.out):
+            return Supervisor(job, folder, str(name), scratch, view, warm).run()
+        # The hosts of a dry run may write where the record grows, and the job may have files of its own at --out.
+        scratch.record.make_parts()
+        try:
+            return Supervisor(job, scratch.record, str(name), scratch, view, warm).run()
+        finally:
+            own_files.move(scratch.record, folder)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import psutil
 
 from deskpod.launcher.activity import AT_WORK
 from deskpod.launcher.processes import Hosts
-from deskpod.record.events import Event, Exited, HandlersDone, Intervened, NotChecked
+from deskpod.record.events import ABORTED_BY_JAX, Event, Exited, HandlersDone, Intervened, NotChecked
 
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS)
 _IDLE_SECONDS = 4.0
@@ -44,7 +44,8 @@ class Shutdowns:
         done = [
             each.event for (rank, pid), each in self._open.items() if rank == host and hosts.is_first_process(host, pid)
         ]
-        if done and -exit.status in _CRASHES:
+        # In a warm interpreter JAX's own exit handler runs after ours, and its abort is the job's affair.
+        if done and -exit.status in _CRASHES and ABORTED_BY_JAX not in "\n".join(exit.last_output):
             yield NotChecked(
                 f"the interpreter's shutdown, which ended in {signal.Signals(-exit.status).name} after the job was done"
             )

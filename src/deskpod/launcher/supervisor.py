@@ -7,12 +7,16 @@ and the pod's compiler.
 import contextlib
 import logging
 import os
+import signal
 import time
+from collections.abc import Iterator
 
 from deskpod.analysis import host_status
+from deskpod.credentials import masked_command
 from deskpod.errors import DeskpodError
 from deskpod.findings import Report
 from deskpod.hostsets import name_hosts
+from deskpod.launcher import capacity
 from deskpod.launcher.cluster_variables import RANK_VARIABLES
 from deskpod.launcher.compile_service import CompileService
 from deskpod.launcher.debugger_terminal import DebuggerTerminal
@@ -36,6 +40,7 @@ _VIEW_SECONDS = 0.25
 _GRACE_SECONDS = 0.6  # for the other hosts to reach the same place, so that the finding can group them all
 _LOOKS_FOR_SLEEP = 2  # in a row, which end the grace early
 _SECONDS_FOR_A_CAUSE = 2.0
+_SECONDS_FOR_A_LINE = 0.2
 _DRAIN_ROUNDS = 64
 
 log = logging.getLogger(__name__)
@@ -45,13 +50,22 @@ class Supervisor:
     """Runs a job once, in one record."""
 
     def __init__(
-        self, job: Job, folder: RecordFolder, scratch: ScratchFolder, view: TerminalView, warm: WarmInterpreters | None
+        self,
+        job: Job,
+        folder: RecordFolder,
+        name: str,
+        scratch: ScratchFolder,
+        view: TerminalView,
+        warm: WarmInterpreters | None,
     ) -> None:
+        """`name` is that of the record, for the report."""
+        self._name = name
         self._job, self._folder, self._scratch, self._view = job, folder, scratch, view
         self._manifest = Manifest(
-            job.as_typed(), os.getcwd(), job.pod, time.time(), job.timeout, job.ignore, job.strict
+            masked_command(job.as_typed()), os.getcwd(), job.pod, time.time(), job.timeout, job.ignore, job.strict
         )
         self._manifest.compile, self._manifest.dry_hosts = job.compile, job.dry_hosts
+        self._manifest.until = job.until
         self._manifest.drills, self._manifest.restarts = job.drills, job.restart_on is not None
         self._manifest.is_restart, self._manifest.numbers = job.is_restart, job.numbers
         self._manifest.directories = str(job.directories or "")
@@ -60,13 +74,14 @@ class Supervisor:
         for host in job.hosts:
             EventWriter(folder, host).close()
         self._reader = RecordReader(folder, job.hosts, trims=True)
-        self._output = Output(folder, job.hosts, job.shown_hosts)
+        self._output = Output(folder, job.hosts, job.shown_hosts, job.secrets)
         self._compiler = CompileService(folder, scratch, job.cache)
         self._hosts = Hosts(job, folder, scratch, warm, job.post_mortem or view.has_user())
         self._injector = FaultInjector(self._manifest, scratch, self._hosts)
         self._shutdowns = Shutdowns()
         self._fault_since: float | None = None
         self._looks_asleep = 0
+        self._earlier_kills = capacity.kills_for_memory()
 
     def run(self) -> Report:
         self._view.starting(len(self._job.hosts))
@@ -78,9 +93,7 @@ class Supervisor:
         ):
             from deskpod.reporting.checker import Checker  # the checks load while the hosts start
 
-            path = self._folder.path
-            name = path.relative_to(os.getcwd()) if path.is_relative_to(os.getcwd()) else path
-            self._checker = Checker(self._manifest, self._reader.blob, str(name))
+            self._checker = Checker(self._manifest, self._reader.blob, self._name)
             if self._job.dry_hosts:
                 self._view.notice(
                     f"dry run as {name_hosts(self._job.dry_hosts)} of {self._job.pod.hosts}. Programs are compiled and "
@@ -100,7 +113,6 @@ class Supervisor:
             self._manifest.sizes = self._reader.sizes()
             write_manifest(self._folder, self._manifest)
         self._show_output(flush=True)
-        self._folder.progress.unlink(missing_ok=True)
         for lines in self._output.last_errors.values():
             if complaint := next((line for line in lines if line.startswith(CANNOT_RECORD)), None):
                 raise DeskpodError(complaint)
@@ -125,9 +137,11 @@ class Supervisor:
                 for host, status in exited:
                     log.debug("host %d has exited with status %d", host, status)
                     exit = Exited(status, list(self._output.last_errors[host]) if status else [])
+                    exit.for_memory = status == -signal.SIGKILL and capacity.kills_for_memory() > self._earlier_kills
                     for event in self._shutdowns.exit_events(hosts, host, exit):
                         self._record(host, event)
             self._read_events()
+            self._compiler.check()
             for host, note in self._shutdowns.end_hung(hosts):
                 self._record(host, note)
             now = time.monotonic()
@@ -143,7 +157,7 @@ class Supervisor:
                 return "drilled"
             if not hosts.any_running:
                 return "drilled" if self._manifest.preempted else "finished"
-            if self._checker.dry_run_is_over(time.time()):
+            if self._checker.dry_run_is_over(time.time(), hosts.none_is_at_work):
                 return "stopped"
             seconds = self._manifest.job_time(time.time()) - self._manifest.began
             if self._job.timeout is not None and seconds > self._job.timeout:
@@ -152,7 +166,9 @@ class Supervisor:
             if now - last_view > _VIEW_SECONDS:
                 last_view = now
                 doing, is_preparing = host_status.status_line(self._checker.run)
-                self._view.progress(seconds, doing, self._checker.stall(time.time()), is_preparing)
+                stall = self._checker.stall(time.time())
+                with self._writing():
+                    self._view.progress(seconds, doing, stall, is_preparing)
             debugger.serve_breakpoints()
 
     def _has_heard_enough(self, seconds_since_fault: float) -> bool:
@@ -212,4 +228,13 @@ class Supervisor:
         hosts = self._checker.run.hosts.items()
         failed = {number for number, host in hosts if host.failure or self._fault_since}
         for line in self._output.ready(time.monotonic(), failed, flush):
-            self._view.output(line.hosts, line.text, line.is_error)
+            with self._writing():
+                self._view.output(line.hosts, line.text, line.is_error)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A reader that pauses, as `less` does, holds up the hosts that print. The checks' clock then stands still."""
+        began = time.time()
+        yield
+        if time.time() - began > _SECONDS_FOR_A_LINE and not self._manifest.ended:
+            self._manifest.pauses.append((began, time.time()))

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from deskpod.launcher.fork_groups import TEMPLATES
+from deskpod.launcher.hash_seeds import MOST_SEEDS
 from deskpod.launcher.job import BOOT_FOLDER, Job
 from deskpod.standin.host_spec import ORDER_BYTES, ForkedHost
 
@@ -44,7 +44,7 @@ class _Interpreter:
 
 
 class WarmInterpreters(contextlib.AbstractContextManager["WarmInterpreters"]):
-    """Two interpreters, each of which is started anew when a run needs other environment variables."""
+    """One for each hash seed. Each is started when a run first needs it, and anew for other environment variables."""
 
     def __init__(self, modules: Sequence[str] = ()) -> None:
         """`modules` are imported besides JAX."""
@@ -57,11 +57,11 @@ class WarmInterpreters(contextlib.AbstractContextManager["WarmInterpreters"]):
         shared = {
             name: value for name, value in variables.items() if not _OF_ONE_HOST.match(name) and name not in ranked
         }
-        interpreter = self._interpreters.get(rank % TEMPLATES)
+        interpreter = self._interpreters.get(rank % MOST_SEEDS)
         if interpreter is None or interpreter.variables != shared or interpreter.process.poll() is not None:
             if interpreter:
                 interpreter.close()
-            interpreter = self._interpreters[rank % TEMPLATES] = _Interpreter(shared, self._modules)
+            interpreter = self._interpreters[rank % MOST_SEEDS] = _Interpreter(shared, self._modules)
         host = ForkedHost(rank, variables, job.command_line(rank)[2:], directory=str(job.directory(rank)))
         order.write_text(host.to_json())
         with contextlib.suppress(OSError):

@@ -8,7 +8,8 @@ import re
 from collections.abc import Sequence
 
 from deskpod import hostsets
-from deskpod.findings import Diagnosis, Finding, Location, Severity, without_credentials
+from deskpod.credentials import without_credentials
+from deskpod.findings import Diagnosis, Finding, Location, Severity
 from deskpod.logs import native_stacks, slurm, suspect_hosts
 from deskpod.logs.first_cause import Cause, first_cause
 from deskpod.logs.host_summary import THE_END, RuleMatch, Stream

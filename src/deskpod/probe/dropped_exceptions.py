@@ -10,6 +10,7 @@ import functools
 import sys
 import threading
 import weakref
+from collections import Counter
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -88,7 +89,7 @@ class DroppedExceptions:
         self._recorder, self._exit_probe = recorder, exit_probe
         self._guard = functools.partial(recorder.guarded, checks="exceptions that Python drops")
         self._unasked: dict[int, Raised] = {}
-        self._count = 0
+        self._counts: Counter[tuple[str, int]] = Counter()
         self.unraisable = self._guard(self._unraisable)
 
     def install(self) -> None:
@@ -102,7 +103,7 @@ class DroppedExceptions:
 
     def _describe(self, error: BaseException | None, fate: Fate, submitted_at: Any = None) -> Raised | None:
         """Libraries drop exceptions of their own all the time, and those are left out unless they lose work."""
-        if not isinstance(error, Exception) or self._exit_probe.has_failed or self._count >= _MOST_EVENTS:
+        if not isinstance(error, Exception) or self._exit_probe.has_failed:
             return None
         is_users = submitted_at or fate == "logging" or "user" in _origins(error)
         if not (is_users or (fate == "exit-handler" and _was_saving(error))):
@@ -119,8 +120,9 @@ class DroppedExceptions:
     def _dropped(self, error: BaseException | None, fate: Fate) -> None:
         # An old JAX raises where a global array is logged. Logging then shows its `repr`, which has its own warning.
         if (event := self._describe(error, fate)) and not (fate == "logging" and event.array):
-            self._count += 1
-            self._recorder.write(event)
+            self._counts[event.type, event.stack] += 1
+            if self._counts[event.type, event.stack] == 1:  # a job may drop one at every step
+                self._recorder.write(event)
 
     def _unraisable(self, hook: object, unraisable: Any) -> None:
         """Takes the audit event, which is heard whichever hook the job has set."""

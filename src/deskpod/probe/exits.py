@@ -4,17 +4,20 @@ A host that raises does not exit: JAX's exit handler makes it wait for its peers
 audit hook tell this of the exception first.
 """
 
+import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType, TracebackType
 from typing import Any
 
+from deskpod.credentials import masked, secrets_in
 from deskpod.probe import handlers
 from deskpod.probe.thread_waits import DeadThreads
 from deskpod.record import frames
 from deskpod.record.events import NO_STACK, Fate, Met, Raised, Refused
-from deskpod.record.own_faults import is_the_jobs, own_fault, traceback_of
+from deskpod.record.own_faults import is_raised_by_user, is_the_jobs, own_fault, traceback_of
 from deskpod.record.recorder import Recorder, in_background
 
 _LONGEST_MESSAGE = 4000
@@ -44,9 +47,22 @@ def _message(error: BaseException) -> str:
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return str(int(error.code))  # unittest exits with True
     try:
-        return str(error)[:_LONGEST_MESSAGE]
+        message = str(error)
     except Exception:
         return "(its message cannot be printed)"
+    variables = (f"{name}={value}" for name, value in os.environ.items())
+    return masked(message, secrets_in([*sys.orig_argv, *variables]))[:_LONGEST_MESSAGE]
+
+
+def _lacking(error: BaseException) -> str:
+    """The module, the program, the file or the shared library that was not found."""
+    if isinstance(error, ModuleNotFoundError):
+        return (error.name or "").partition(".")[0]
+    if isinstance(error, FileNotFoundError) and isinstance(error.filename, str | os.PathLike):
+        return os.fsdecode(error.filename)
+    # The dynamic loader gives only text.
+    library = isinstance(error, OSError | ImportError) and re.match(r"(\S+\.so[\d.]*): cannot open", _message(error))
+    return os.path.basename(library[1]) if library else ""
 
 
 def _is_failure(exit_request: SystemExit) -> bool:
@@ -164,6 +180,8 @@ class ExitProbe:
         causes = [f"{type(cause).__name__}: {_message(cause)}" for cause in chain_of(error)][1:]
         causes = [cause for cause in causes if not cause.startswith(("UnfilteredStackTrace", "SimplifiedTraceback"))]
         event = Raised(type(error).__name__, _message(error), self._stack_of(error), fate, causes[:_MOST_CAUSES])
+        event.is_jobs_own = all(map(is_raised_by_user, chain_of(error)))
+        event.lacks = next(filter(None, map(_lacking, chain_of(error))), "")
         if fate in ("uncaught", "thread", "exit-handler"):
             if _is_our_failure(error):
                 self._recorder.write(Refused(own_fault(f"it raised {error!r:.200}"), traceback_of(error)))

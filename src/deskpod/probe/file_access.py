@@ -31,9 +31,8 @@ from deskpod.record.recorder import Recorder, in_background
 from deskpod.stdlib_patching import replace_in_os
 
 # Devices, bytecode, locks and libraries' caches are written by every host on purpose.
-_SHARED_BY_DESIGN = re.compile(
-    r"^/(dev(?!/shm/)|proc|sys)/|/(__pycache__|(site|dist)-packages|\.cache|\.config|\.\w+_cache|Caches)(/|$)|[./]lock$"
-)
+_SHARED_BY_DESIGN = re.compile(r"^/(dev(?!/shm/)|proc|sys)/|/(__pycache__|(site|dist)-packages)(/|$)|[./]lock$")
+_CACHE = re.compile(r"/(\.cache|\.config|\.\w+_cache|Caches)(/|$)")
 _MOST_OLD_PATHS = 64  # at one call site, of those that this run has not changed: a loader may read millions
 _MOST_PATHS = 4096
 _CLOCK_TICK = 0.02  # files' times come from a coarse clock
@@ -76,6 +75,14 @@ def _callers() -> list[FrameType]:
     return stack
 
 
+def _is_users_own_call() -> bool:
+    """Whether the user's code uses the path, by itself or through NumPy."""
+    callers = _callers()
+    return bool(callers) and (
+        frames.origin_of(callers[-1].f_code.co_filename) == "user" or _module_of(callers[-1]) == "numpy"
+    )
+
+
 def _is_library_loading() -> bool:
     for frame in frames.walk(sys._getframe(1)):
         if frames.origin_of(frame.f_code.co_filename) == "user":
@@ -109,7 +116,7 @@ class FileAccess:
         self._seen: dict[str, float] = {}
         """The paths of this run's making that the host has found to exist, and when each was last changed."""
 
-        self._heard_at = 0.0
+        self._heard_at = self._connected_at = 0.0
         self._last: tuple[object, ...] = ()
         self._last_time = 0.0
         if orders:
@@ -136,6 +143,9 @@ class FileAccess:
 
     def _hear(self, *details: object) -> None:
         self._heard_at = time.time()
+
+    def _connecting(self, *details: object) -> None:
+        self._connected_at = time.time()
 
     def _quietly(self, handle: Callable[..., object]) -> Callable[..., object]:
         guarded = self._recorder.guarded(handle, _CHECKS)
@@ -164,7 +174,7 @@ class FileAccess:
             "glob.glob": lambda pattern, recursive: self._use(pattern, "glob"),
             "pathlib.Path.glob": lambda folder, pattern: self._use(os.path.join(folder, pattern), "glob"),
             **dict.fromkeys(("fcntl.flock", "fcntl.lockf"), self._locking),
-            "socket.connect": self._hear,
+            "socket.connect": self._connecting,
         }
         return {event: self._quietly(handle) for event, handle in handlers.items()}
 
@@ -175,6 +185,8 @@ class FileAccess:
         if "\0" in given or f"{given}/".startswith(self._own_folders):
             return ""
         name = os.path.realpath(given)
+        if _CACHE.search(name) and not _is_users_own_call():
+            return ""
         return "" if _SHARED_BY_DESIGN.search(name) or f"{name}/".startswith(self._own_folders) else name
 
     def _locking(self, descriptor: int, operation: int, *region: int) -> None:
@@ -198,9 +210,12 @@ class FileAccess:
         self._use(source, "remove", self._name_of(source))
 
     def _wrote(self, path: Any, how: str, replaces: bool, source: str = "") -> None:
-        if _is_library_loading():  # as Keras writes its settings
+        if _is_library_loading() or not _callers():  # as Keras writes its settings, and deskpod its record
             return
-        if replaces and (name := self._name_of(path)):
+        name = self._name_of(path)
+        if how == "write" and os.path.isdir(name):  # `tempfile` opens its folder, with an opener that makes the file
+            return
+        if replaces and name:
             # Hydra notes the job's arguments and configuration, which are equal on hosts that were started alike.
             content = digest(repr(sys.argv[1:]).encode()) if f"{os.sep}.hydra{os.sep}" in name else ""
             self._recorder.write(FileWritten(name, self._recorder.stack(), content))
@@ -237,14 +252,11 @@ class FileAccess:
             if self._counts[stack, is_old] > (_MOST_OLD_PATHS if is_old else _MOST_PATHS):
                 return
         self._last, self._last_time = (name, how, stack), now
-        event = FileUsed(
-            name,
-            how,
-            stack,
-            self._is_careful(how, list(frames.walk(callers[0]))),
-            self._heard_at,
-            background=in_background(),
-        )
+        event = FileUsed(name, how, stack, heard_at=self._heard_at, background=in_background())
+        event.is_careful, event.excuse = self._care(how, list(frames.walk(callers[0])))
+        event.connected_at = self._connected_at
+        if "mpi4py.MPI" in sys.modules:
+            event.excuse = "mpi4py is loaded, and MPI's barriers are not seen"
         event.is_folder_known, event.source = os.path.dirname(name) in self._seen, source
         event.is_there = status is not None
         # A file that was changed later, and that this host has seen, may be a mark that this one is ready.
@@ -253,20 +265,24 @@ class FileAccess:
             event.heard_at = now
         self._recorder.write(event)
 
-    def _is_careful(self, how: str, callers: list[FrameType]) -> bool:
-        if self._holds_lock or "mpi4py.MPI" in sys.modules:  # whose barriers are not seen
-            return True
+    def _care(self, how: str, callers: list[FrameType]) -> tuple[bool, str]:
+        """Whether the code expects the other hosts' doings, and otherwise why it might."""
         users = [frame for frame in callers if frames.origin_of(frame.f_code.co_filename) == "user"]
-        if not users or any(_module_of(frame) == "orbax" for frame in callers):  # it has its own barriers and keys
-            return True
+        # Orbax has its own barriers and keys.
+        if self._holds_lock or not users or any(_module_of(frame) == "orbax" for frame in callers):
+            return True, ""
         inner = callers[: callers.index(users[0])]
         if any(frame.f_locals.get(flag) for frame in inner for flag in ("exist_ok", "missing_ok", "ignore_errors")):
-            return True
+            return True, ""
         if how in ("look", "list", "glob"):
-            return any(map(handlers.is_in_while_loop, users[:2]))
+            in_loop = any(map(handlers.is_in_while_loop, users[:2]))
+            return in_loop and how == "look", "it is in a while loop, which may be a poll" if in_loop else ""
         libraries = [frame for frame in inner if _module_of(frame) not in sys.stdlib_module_names]
         asked = [*users[:2], *libraries[: 2 * (how in ("make", "remove"))]]
-        return how in _EXPECTED and any(handlers.catches(frame, *_EXPECTED[how]) for frame in asked)
+        catching = [frame for frame in asked if how in _EXPECTED and handlers.catches(frame, *_EXPECTED[how])]
+        if catching == users[1:2] != [] and handlers.catches(catching[0], Exception):
+            return False, "its caller catches every exception"
+        return bool(catching), ""
 
     def flush_open_files(self) -> None:
         """The interpreter would do this as it shuts down, which it may never finish."""

@@ -89,7 +89,11 @@ class ThreadOrder:
             self._thread.known = vars(threading.current_thread()).get(_KNOWN, sys.maxsize)
         if self._thread.known >= count:
             return
-        if len(hostsets.unpack(last[2]) & hostsets.unpack(program.hosts)) > 1 and not _may_use_simple_queue():
+        if len(hostsets.unpack(last[2]) & hostsets.unpack(program.hosts)) < 2:
+            return
+        if _may_use_simple_queue():
+            self._recorder.not_checked("the order of two threads' collectives: a SimpleQueue may order them, unseen")
+        else:
             self._recorder.write(LaunchUnordered(stack, last[1]))
 
 

@@ -11,5 +11,14 @@ except ImportError:  # a `-- command` may run in an environment that has only JA
     _fast_hash = None  # type: ignore[assignment]
 
 
+def _sha(content: bytes | memoryview) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
 def digest(content: bytes | memoryview) -> str:
-    return hashlib.sha256(content).hexdigest()[:32] if _fast_hash is None else _fast_hash(content)
+    return _sha(content) if _fast_hash is None else _fast_hash(content)
+
+
+def is_digest_of(name: str, content: bytes) -> bool:
+    """Whether any host would give this content that name."""
+    return name == digest(content) or name == _sha(content)

@@ -19,6 +19,7 @@ else:
 Origin = Literal["user", "library", "jax"]
 NO_STACK = 0
 UNKNOWN_SIGNAL = -255  # as an exit status
+ABORTED_BY_JAX = "JAX distributed service detected fatal errors"  # among a host's last words
 
 
 class Frame(NamedTuple):
@@ -326,6 +327,11 @@ class PodCompiled(Event, tag="pod-compiled"):
     """The blob of its `ProgramCost`. Without one, `why_no_cost` says why."""
 
     why_no_cost: str = ""
+    data_bytes: int = 0
+    """The size of its arguments and results. With the next two, that tells a job's step from a helper."""
+
+    operations: int = 0
+    has_gradient: bool = False
 
 
 class Held(NamedTuple):
@@ -409,6 +415,11 @@ class DryRunEnded(Event, tag="dry-end"):
 
     why: str
     stack: int
+    is_too_early: bool = False
+    """Whether it had not come to its training step, or to the function that `--until` names."""
+
+    is_for_a_zero: bool = False
+    """Whether a placeholder that the job has read may have given a program the wrong shapes."""
 
 
 @_event
@@ -532,6 +543,12 @@ class FileUsed(Event, tag="file"):
     is_there: bool = False
     """Whether the path exists already, so that making it changes nothing."""
 
+    excuse: str = ""
+    """Why the code might be ready for the other hosts' doings, though nothing shows it."""
+
+    connected_at: float = 0.0
+    """When the host last made a network connection, over which it might have had news."""
+
 
 @_event
 class BackendAsked(Event, tag="backend-asked"):
@@ -606,6 +623,12 @@ class Raised(Event, tag="raise"):
     is_unrelated_to_values: bool = False
     """Whether it is known not to come of a dry run's placeholders."""
 
+    is_jobs_own: bool = False
+    """Whether the user's own `raise` statements made it and its causes, so that its words prove nothing."""
+
+    lacks: str = ""
+    """The module or the file that was not found, if that is the error."""
+
 
 @_event
 class HandlersDone(Event, tag="done"):
@@ -621,6 +644,8 @@ class Exited(Event, tag="exit"):
 
     status: int  # negative for a signal
     last_output: list[str]
+    for_memory: bool = False
+    """Whether this machine has killed a process for lack of memory during the run."""
 
 
 # The rest are written only under `watch`.

@@ -6,7 +6,6 @@ Hosts, the launcher and sidecars all find their files through this.
 import contextlib
 import os
 import re
-import shutil
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,10 +19,12 @@ PART_BYTES = 8 << 20  # a host's events go on in a new file after this many
 LATEST_PARTS = 2  # kept besides the first
 _LONGEST_ADDRESS = 100
 
-_OWN_NAME = re.compile(
-    r"run\.json(\.new)?|verdict\.json|host-\d+\.((\d+\.)?jsonl|log|lock|reply)"
-    r"|blobs|programs|progress|lock|directories|restart"
-)
+_RESERVED = re.compile(r"run\.json(\.new)?|verdict\.json|host-\d+\.((\d+\.)?jsonl|log|reply)|lock")
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a record writes to a file of this name in its folder."""
+    return _RESERVED.fullmatch(name) is not None
 
 
 def _file(name: str) -> Path:
@@ -38,6 +39,7 @@ class RecordFolder:
     path: Path
 
     manifest = _file("run.json")
+    manifest_draft = _file("run.json.new")
     blobs = _file("blobs")
     programs = _file("programs")
     """Programs that are being compiled, and those on which a compiler failed."""
@@ -46,11 +48,12 @@ class RecordFolder:
         return self.programs / f"{name}.mlir"
 
     lock = _file("lock")
-    progress = _file("progress")
-    """Scratch memory that the hosts share while they run."""
-
     verdict = _file("verdict.json")
     directories = _file("directories")
+
+    def written_by(self, host: int) -> Path:
+        """What a host has written in a working directory of its own."""
+        return self.directories / f"host-{host}"
 
     @property
     def restart(self) -> "RecordFolder":
@@ -67,17 +70,12 @@ class RecordFolder:
         parts = (name.split(".")[1] for name in os.listdir(self.path) if name.startswith(f"host-{host}."))
         return max((int(part) for part in parts if part.isdecimal()), default=0)
 
+    def make_parts(self) -> None:
+        for part in (self.blobs, self.programs):
+            part.mkdir(mode=0o700, parents=True, exist_ok=True)
+
     def log(self, host: int) -> Path:
         return self.path / f"host-{host}.log"
-
-    def claim(self, host: int) -> Path:
-        return self.path / f"host-{host}.lock"
-
-    def remove_own_files(self, but: Path | None = None) -> None:
-        """Leaves whatever deskpod did not write."""
-        for path in self.path.iterdir():
-            if _OWN_NAME.fullmatch(path.name) and path != but:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 @dataclass(frozen=True)
@@ -86,8 +84,21 @@ class ScratchFolder:
 
     path: Path
 
+    progress = _file("progress")
+    """Memory that the hosts share while they run."""
+
+    @property
+    def record(self) -> RecordFolder:
+        """Where a dry run's record grows, if it is to be kept in a folder of the user's."""
+        return RecordFolder(self.path / "record")
+
+    def claim(self, host: int) -> Path:
+        return self.path / f"claim-{host}"
+
     def answer(self, program: str) -> Path:
         return self.path / f"{program}.json"
+
+    control = _file("control.mlir")
 
     def compiled_text(self, program: str) -> Path:
         return self.path / f"{program}.hlo"
@@ -104,10 +115,9 @@ class ScratchFolder:
     def spool_owner(self, host: int) -> Path:
         return self.path / f"numbers-{host}.pid"
 
-    def spool_end(self, host: int) -> Path:
-        return self.path / f"numbers-{host}.end"
-
-    numbers_judged = _file("numbers-judged")
+    def spool_busy(self, host: int) -> Path:
+        """It exists until the host has spooled its last launch, and for host 0 until the numbers are judged."""
+        return self.path / f"numbers-{host}.busy"
 
     def fork_group(self, host: int) -> Path:
         return self.path / f"fork_group-{host}"

@@ -43,6 +43,7 @@ class Manifest:
     dry_hosts: list[int] = field(default_factory=list)
     """The hosts that a dry run plays. It is empty for a real run."""
 
+    until: str = ""  # the function that a dry run must reach
     drills: list[Drill] = field(default_factory=list)
     preempted: float | None = None
     """When a drill sent SIGTERM."""
@@ -53,9 +54,9 @@ class Manifest:
     restarts: bool = False
     numbers: bool = False
     is_restart: bool = False
-    directories: str = ""  # the folder of the hosts' own working directories, if they have them
+    directories: str = ""  # where the hosts' own working directories were during the run, if they had them
     pauses: list[tuple[float, float]] = field(default_factory=list)
-    """The start and the end of each stay in the debugger."""
+    """The start and the end of each stay in the debugger, and of each wait for the reader of our output."""
 
     rank_names: list[str] = field(default_factory=list)
     """The variables and options through which the job is given its launcher's rank."""
@@ -78,10 +79,9 @@ class _Versioned:
 
 
 def write_manifest(folder: RecordFolder, manifest: Manifest) -> None:
-    draft = folder.manifest.with_suffix(".json.new")
-    with open(draft, "wb", opener=open_private) as file:
+    with open(folder.manifest_draft, "wb", opener=open_private) as file:
         file.write(as_json(manifest))
-    draft.replace(folder.manifest)
+    folder.manifest_draft.replace(folder.manifest)
 
 
 def as_json(value: object) -> bytes:

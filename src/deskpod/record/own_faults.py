@@ -7,11 +7,14 @@ The hooks use this inside a host, so that a bug of deskpod's is never reported a
 """
 
 import contextlib
+import opcode
 import signal
 import sys
 import traceback
 from collections.abc import Iterator
 from typing import TypeVar
+
+from deskpod.record import frames
 
 Error = TypeVar("Error", bound=BaseException)
 
@@ -42,6 +45,18 @@ def is_the_jobs(error: BaseException) -> bool:
     handlers = [getattr(handler, "func", handler) for handler in map(signal.getsignal, signal.valid_signals())]
     codes = {getattr(each, "__code__", None) for handler in handlers for each in (handler, type(handler).__call__)}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def is_raised_by_user(error: BaseException) -> bool:
+    """Whether a `raise` statement of the user's or `sys.exit` made the exception. Its words prove nothing."""
+    step = error.__traceback__
+    while step and step.tb_next:
+        step = step.tb_next
+    if isinstance(error, SystemExit):
+        return True
+    if step is None or frames.origin_of(step.tb_frame.f_code.co_filename) != "user":
+        return False
+    return opcode.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
 
 
 def pass_on_if_the_jobs(error: Exception) -> None:

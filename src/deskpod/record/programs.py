@@ -10,7 +10,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-_HEADER = "// deskpod: "
+HEADER = "// deskpod: "
+_LARGEST_HELPER = 1 << 30
 TRIVIAL = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
 COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 FLAG = re.compile(r"""(?:[^\s"']|"[^"]*"|'[^']*')+""")  # one among those of such a variable
@@ -38,16 +39,21 @@ class Settings:
     checks_result: bool = False  # it compiles, and gives a wrong result
 
     def header(self) -> str:
-        return f"{_HEADER}{json.dumps(dataclasses.asdict(self), default=str)}\n"
+        return f"{HEADER}{json.dumps(dataclasses.asdict(self), default=str)}\n"
 
 
 def split_header(text: str) -> tuple[Settings | None, str]:
     """Splits a program's text into its settings and its body. Raises ValueError if the header is damaged."""
-    if not text.startswith(_HEADER):
+    if not text.startswith(HEADER):
         return None, text
     header, _, body = text.partition("\n")
-    fields = json.loads(header.removeprefix(_HEADER))
+    fields = json.loads(header.removeprefix(HEADER))
     if not isinstance(fields, dict):
         raise ValueError("its first line holds no settings")
     known = {setting.name for setting in dataclasses.fields(Settings)}
     return Settings(**{name: value for name, value in fields.items() if name in known}), body
+
+
+def is_helper(data_bytes: int, is_step: bool, largest_checked: float) -> bool:
+    """Whether a run may pass without this program having been checked. Sizes are of arguments and results."""
+    return not is_step and data_bytes <= min(largest_checked / 2, _LARGEST_HELPER)

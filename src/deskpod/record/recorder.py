@@ -5,6 +5,7 @@ which keeps a launch's event small and quick.
 """
 
 import contextlib
+import errno
 import functools
 import itertools
 import linecache
@@ -104,11 +105,14 @@ class Recorder:
         os.write(2, f"\n{CANNOT_RECORD}: {error}\n".encode())
         os._exit(2)
 
-    def failed(self, checks: str, error: Exception, blind: bool) -> None:
-        if self._is_news(checks):
-            self.write(
-                NotChecked(f"{checks}. {own_fault(f'it raised {error!r:.200}')}", blind, False, traceback_of(error))
-            )
+    def failed(self, checks: str, error: Exception, blind: bool, was_asked_for: bool = False) -> None:
+        if not self._is_news(checks):
+            return
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            why = f"{error.strerror}, for deskpod's temporary files. Set TMPDIR to a folder with more room"
+        else:
+            why = own_fault(f"it raised {error!r:.200}")
+        self.write(NotChecked(f"{checks}. {why}", blind, was_asked_for, traceback_of(error)))
 
     def intervened(self, what: str) -> None:
         if self._is_news(what):
@@ -124,7 +128,7 @@ class Recorder:
         return new
 
     def guarded(
-        self, observe: Callable[Arguments, Result], checks: str, blind: bool = False
+        self, observe: Callable[Arguments, Result], checks: str, blind: bool = False, was_asked_for: bool = False
     ) -> Callable[Arguments, Result | None]:
         """Keeps an observer's own failure out of the job, and says which checks it cost."""
         is_finalizing = sys.is_finalizing  # by then our modules' variables may all be None
@@ -138,7 +142,7 @@ class Recorder:
             except Exception as error:
                 if not is_finalizing():
                     pass_on_if_the_jobs(error)
-                    self.failed(checks, error, blind)
+                    self.failed(checks, error, blind, was_asked_for)
                 return None
 
         return call

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from deskpod.errors import DeskpodError
+from deskpod.record import own_files
 from deskpod.record.layout import RecordFolder, open_private, write_whole
-from deskpod.record.manifest import read_manifest
 
 HOME = Path(".deskpod")
 RUNS_KEPT = 20
@@ -24,10 +24,10 @@ _RUN_NAME = re.compile(r"\d{8}-\d{6}-\w{8}")
 
 
 @contextlib.contextmanager
-def new_record(out: Path | None) -> Iterator[RecordFolder]:
-    """An empty, private folder that no other run can take while this one goes on."""
+def new_record(out: Path | None, is_restart: bool = False) -> Iterator[RecordFolder]:
+    """A folder with no earlier record in it, which no other run can take while this one goes on."""
     try:
-        folder = RecordFolder(_make_named(out) if out else _make_in_home())
+        folder = RecordFolder(_make_named(out, is_restart) if out else _make_in_home())
         lock = open_private(folder.lock, os.O_RDWR)
     except OSError as error:
         advice = "" if out else " Name another folder with --out."
@@ -35,9 +35,8 @@ def new_record(out: Path | None) -> Iterator[RecordFolder]:
     try:
         if not try_lock(lock):
             raise DeskpodError(f"another deskpod run is writing to {out}")
-        folder.remove_own_files(but=folder.lock)
-        folder.blobs.mkdir(mode=0o700)
-        folder.programs.mkdir(mode=0o700)
+        own_files.clear(folder)
+        folder.make_parts()
         yield folder
     finally:
         os.close(lock)
@@ -52,18 +51,18 @@ def try_lock(lock: int) -> bool:
     return True
 
 
-def _make_named(out: Path) -> Path:
+def _make_named(out: Path, is_restart: bool) -> Path:
+    """A restart's folder lies inside the record, where the job may have one of the same name."""
     if out.exists() and not out.is_dir():
         raise DeskpodError(f"cannot write the record to {out}: it is a file")
     out.mkdir(parents=True, exist_ok=True)
-    if any(path.name != "lock" for path in out.iterdir()):
-        try:
-            read_manifest(RecordFolder(out))
-        except DeskpodError:
-            raise DeskpodError(
-                f"{out} holds files that deskpod did not write. Give --out a new or empty folder."
-            ) from None
-    out.chmod(0o700)
+    folder, advice = RecordFolder(out), "Give --out a new or empty folder."
+    if own_files.holds_only_leftovers(folder):
+        out.chmod(0o700)
+    elif not is_restart and not own_files.manifest_of(folder):
+        raise DeskpodError(f"{out} holds files that deskpod did not write. {advice}")
+    if foreign := own_files.in_the_way(folder):
+        raise DeskpodError(f"the record would replace {foreign[0]}, which deskpod did not write. {advice}")
     return out.absolute()
 
 

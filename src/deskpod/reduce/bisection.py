@@ -111,6 +111,9 @@ class _Trials:
             return None
         self._say(f"trying JAX {version}")
         outcome = self._compile(python, self._program) if self._program else self._run(python)
+        if self._program and outcome.status == "killed":
+            self.skipped[version] = "its compiler was killed, most likely for lack of memory on this machine"
+            return None
         if signature := signature_of(outcome):
             self.errors[version] = headline(outcome)[:300]
         return signature.across_releases() if signature else _PASSES

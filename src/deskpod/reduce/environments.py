@@ -18,8 +18,8 @@ from packaging.version import Version
 from uv import find_uv_bin
 
 from deskpod import releases, supported_jax
+from deskpod.credentials import without_credentials
 from deskpod.errors import DeskpodError
-from deskpod.findings import without_credentials
 from deskpod.import_isolation import SAFE_PATH
 from deskpod.record.digests import digest
 from deskpod.record.layout import cache_folder

@@ -45,7 +45,7 @@ def headline(outcome: Outcome) -> str:
 
 def signature_of(outcome: Outcome, names: Iterable[str] = ()) -> Signature | None:
     """Gives None for a program that compiles. `names` are the program's own, which a message may quote."""
-    if outcome.status in ("ok", "hang"):
+    if outcome.status in ("ok", "hang", "killed"):
         return Signature("hang") if outcome.status == "hang" else None
     if outcome.is_wrong_result:
         return Signature("error", "wrong result")

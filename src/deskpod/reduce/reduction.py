@@ -91,6 +91,8 @@ def first_failure(
         (outcome,) = oracle.compile([case], hang_after)
         if outcome.status == "unavailable":
             raise DeskpodError(f"the compiler did not start: {outcome.message.strip()[-600:]}")
+        if outcome.status == "killed":
+            raise DeskpodError(f"the compiler was killed on {file}, most likely for lack of memory on this machine")
         if _UNREGISTERED.search(outcome.message):
             unregistered = f"{file} has a custom call that only its own job registers: {headline(outcome)[:300]}"
         elif outcome.status != "ok":

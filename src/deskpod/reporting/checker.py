@@ -88,14 +88,14 @@ class Checker:
             for number, host in self.run.hosts.items()
         )
 
-    def dry_run_is_over(self, now: float) -> bool:
-        """Whether some host has stopped by itself, and the others wait for it or have had time to come as far."""
+    def dry_run_is_over(self, now: float, are_idle: Callable[[], bool]) -> bool:
+        """Whether some host has stopped by itself, and the others wait for it or have long been idle."""
         hosts = self.run.hosts.values()
         if not any(host.dry_end for host in hosts):
             return False
         latest = max(host.dry_end.time if host.dry_end else host.last_step_time for host in hosts)
         have_had_time = self._filter.time(now) - latest > _CATCH_UP_SECONDS
-        return self.all_have_stopped() or (have_had_time and not any(host.compiling for host in hosts))
+        return self.all_have_stopped() or (have_had_time and not any(host.compiling for host in hosts) and are_idle())
 
     def stall(self, now: float) -> Finding | None:
         """The stall to show while the job runs, if there is one."""
@@ -150,22 +150,19 @@ class Checker:
         left_out = [
             what for reader in (*self.checks, self._branches, self._drills, notes) for what in reader.unchecked()
         ]
-        unvouched = [] if faults or notes.is_refused or missing else list(not_checked.unvouched(run))
+        unvouched = [] if faults or notes.is_refused or missing else list(not_checked.unvouched(run, notes))
+        beyond = not_checked.beyond_this_run(run, bool(faults) or notes.is_refused)
+        unchecked = [*beyond, *left_out, *program_table.unchecked(run), *missing, *unvouched]
+        reasons = [*notes.asked_for, *unvouched]  # for which the run cannot pass, and which so come first
         return Report(
             facts,
             findings,
-            not_checked=[
-                *not_checked.beyond_this_run(run, bool(faults) or notes.is_refused),
-                *left_out,
-                *program_table.unchecked(run),
-                *missing,
-                *unvouched,
-            ],
+            not_checked=list(dict.fromkeys([*reasons, *unchecked])),
             stand_in=list(notes.interventions),
             silenced=list(self._silenced.values()),
             problems=[
                 *notes.problems,
-                *notes.unmet,
+                *(f"cannot check {what}" for what in notes.asked_for),
                 *self._drills.missed(),
                 *missing,
                 *(f"did not check {what}" for what in unvouched),

@@ -10,8 +10,7 @@ from dataclasses import replace
 from deskpod.errors import DeskpodError
 from deskpod.findings import CompiledProgram, Finding, Location, Report, memory_text
 from deskpod.findings.costs import Change, LineChange, MemoryUse, Traffic
-
-KIND = "regression"
+from deskpod.findings.silence import REGRESSION, Rule
 
 _LEAST_BYTES = 1 << 20
 _LINES_SHOWN = 4
@@ -57,7 +56,7 @@ def _lines(earlier: _Rows, later: _Rows) -> list[LineChange]:
     return sorted(changed, key=lambda change: change.earlier_bytes - change.bytes)
 
 
-def compare(report: Report, earlier: Report, tolerance: float) -> None:
+def compare(report: Report, earlier: Report, tolerance: float, rules: Sequence[Rule] = ()) -> None:
     """Adds the changes to a report, and an error for each that is past `tolerance`, in percent."""
     now, before = _programs(report), _programs(earlier)
     report.changes = []
@@ -71,7 +70,9 @@ def compare(report: Report, earlier: Report, tolerance: float) -> None:
             if abs(growth := change.bytes - change.earlier_bytes) >= _LEAST_BYTES:
                 report.changes.append(change)
                 if growth > change.earlier_bytes * tolerance / 100:
-                    report.findings.append(_finding(report, change, tolerance, is_new=function not in former))
+                    finding = _finding(report, change, tolerance, is_new=function not in former)
+                    is_silenced = any(rule.covers(finding) for rule in rules)
+                    (report.silenced if is_silenced else report.findings).append(finding)
     report.findings.sort(key=lambda finding: finding.severity != "error")
     if unread := Counter(each.function for each in (*report.programs, *earlier.programs) if not each.estimate):
         report.problems.append(
@@ -89,7 +90,7 @@ def _finding(report: Report, change: Change, tolerance: float, is_new: bool) -> 
     hosts = report.run.dry_hosts or list(range(report.run.hosts))
     places = {line.place: Location(line.file, line.line or 0, hosts, source=line.source) for line in grown if line.file}
     return Finding(
-        KIND,
+        REGRESSION,
         "error",
         hosts,
         f"the {change.what} of `{change.function}` has grown{growth}, "

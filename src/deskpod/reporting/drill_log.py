@@ -42,7 +42,7 @@ class DrillLog(EventReader):
     def done(self) -> Iterator[str]:
         manifest = self.run.manifest
         if manifest.directories:
-            yield f"each host had its own working directory, under {places.short_path(self.run, manifest.directories)}"
+            yield "each host had its own working directory. What it wrote there is in the record, under directories/"
         for index, drill in enumerate(manifest.drills):
             if (place := self._places.get(index)) is not None:
                 yield self._describe(drill, f"{drill.moment} ({place})" if place else drill.moment)
@@ -84,6 +84,10 @@ class ProgressLog(EventReader):
             (Launched, BarrierEntered, FileUsed, StateSeen) if run.manifest.restarts or run.manifest.is_restart else ()
         )
         self.progress = Progress(run.manifest.began) if self.reads else None
+        for drill in run.manifest.drills:
+            if self.progress and drill.action != "delay":
+                self.progress.named = drill.function
+                self.progress.killed_at = drill.launch if drill.action == "kill" else 0
         self._seen = Counter[tuple[int, str, str]]()
         self._begun: dict[str, dict[str, int]] = {}  # a checkpoint gets its name long after it was begun
         self._at_barrier: dict[str, int] | None = None
@@ -95,21 +99,28 @@ class ProgressLog(EventReader):
             self._add_state(progress, host, event)
         elif isinstance(event, FileUsed):
             if event.how == "read" and len(progress.read) < _MOST_PATHS:
-                progress.read.append(event.path)
+                progress.read.append(self._name(event.path))
             elif event.how in ("make", "write", "publish"):
                 # A thread saves what the main thread handed it, at the barrier with which such a save begins.
                 now = self._at_barrier if event.background and self._at_barrier is not None else progress.launches
-                self._begun[event.path] = self._begun.pop(event.source, dict(now))
+                path = self._name(event.path)
+                self._begun[path] = self._begun.pop(self._name(event.source), dict(now))
                 if event.how != "make":
-                    progress.saved[event.path] = self._begun[event.path]
+                    progress.saved[path] = self._begun[path]
                 for paths in (self._begun, progress.saved):
                     if len(paths) > _MOST_PATHS:
                         del paths[next(iter(paths))]
         elif host == 0 and isinstance(event, Launched) and event.barrier is None:
-            if program and program.defined_at:
+            if program and (program.defined_at or program.function == progress.named):
+                progress.operands[program.function] = len(program.operands)
                 progress.launches[program.function] = progress.launches.get(program.function, 0) + 1
         elif host == 0 and not getattr(event, "background", False):
             self._at_barrier = dict(progress.launches)
+
+    def _name(self, path: str) -> str:
+        """Under `--separate-dirs`, a path is named as in the record, from its host's folder on."""
+        directories = self.run.manifest.directories
+        return path.removeprefix(directories + os.sep) if directories else path
 
     def _add_state(self, progress: Progress, host: int, event: StateSeen) -> None:
         run, progress.states = self.run, progress.states or {}
@@ -123,12 +134,32 @@ class ProgressLog(EventReader):
         self._seen[key] += 1
 
 
-def _resumption(before: Progress, after: Progress, directory: str) -> Iterator[str]:
+def _step_of(before: Progress, after: Progress) -> str:
+    """The function whose launches are counted: the one that a drill names, or else the largest that is repeated."""
+    if before.named in before.launches:
+        return before.named
+    return max(
+        before.launches,
+        key=lambda name: (
+            before.launches[name] > 1,
+            before.operands.get(name, 0),
+            name in after.launches,
+            before.launches[name],
+        ),
+    )
+
+
+def _resumption(before: Progress, after: Progress, has_failed: bool, directory: str) -> Iterator[str]:
     """Says where the restart resumed, by the latest of the first run's files that it read."""
     if not before.launches:
         return
-    function = max(before.launches, key=lambda name: (name in after.launches, before.launches[name]))
+    function = _step_of(before, after)
     made = before.launches[function]
+    if function == before.named and before.killed_at:  # the other hosts may have launched more, to no end
+        made = min(made, before.killed_at - 1)
+    if has_failed and function not in after.launches:
+        yield f"it did not resume: the restart failed before it had launched `{function}`"
+        return
     read = [path for path in before.saved if any(f"{each}/".startswith(f"{path}/") for each in after.read)]
     # Orbax also reads a save that was cut short, only to remove it.
     read = [path for path in read if ".orbax-checkpoint-tmp" not in path]
@@ -137,6 +168,7 @@ def _resumption(before: Progress, after: Progress, directory: str) -> Iterator[s
         return
     path = max(read, key=lambda each: (before.saved[each].get(function, 0), -len(each)))
     kept = before.saved[path].get(function, 0)
+    made = max(made, kept)
     yield (
         f"it resumed from {path.removeprefix(directory + os.sep)}, saved after launch {kept} of `{function}`, "
         f"and so lost {made - kept} of {made} launches"
@@ -151,10 +183,13 @@ def after_restart(before: Report, after: Report, directory: str, ignore: list[st
     resumed = []
     if before.progress and after.progress:
         seconds = after.progress.began + after.run.seconds - before.progress.began
-        resumed = [*_resumption(before.progress, after.progress, directory), f"the whole drill took {seconds:.1f} s"]
+        has_failed = any(finding.severity == "error" for finding in after.findings)
+        resumed = [*_resumption(before.progress, after.progress, has_failed, directory)]
+        resumed.append(f"the whole drill took {seconds:.1f} s")
     differences, unchecked = list[Finding](), [_VALUES]
     if before.progress and after.progress and before.progress.states and after.progress.states:
         differences, unchecked = resume_differs.compare(before.progress.states, after.progress.states)
+    unmet = [what for what in unchecked if what == resume_differs.NOTHING_COMPARED]
     silenced = [finding for finding in differences if any(Rule.parse(rule).covers(finding) for rule in ignore)]
     differences = [finding for finding in differences if finding not in silenced]
     return dataclasses.replace(
@@ -163,8 +198,8 @@ def after_restart(before: Report, after: Report, directory: str, ignore: list[st
         + after.findings
         + [f for f in before.findings if (f.kind, first_place(f)) not in repeated],
         run=dataclasses.replace(after.run, record=before.run.record),
-        problems=before.problems + after.problems,
+        problems=before.problems + after.problems + [f"did not check {what}" for what in unmet],
         silenced=before.silenced + after.silenced + silenced,
-        not_checked=list(dict.fromkeys([*after.not_checked, *unchecked_before, *unchecked])),
+        not_checked=list(dict.fromkeys([*unmet, *after.not_checked, *unchecked_before, *unchecked])),
         drills=list(dict.fromkeys([*before.drills, restart, *after.drills, *resumed])),
     )

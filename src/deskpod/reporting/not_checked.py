@@ -4,16 +4,22 @@ Some of that follows from how the job was run, and some the hosts have recorded.
 in the launcher or in a sidecar.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 
-from deskpod.analysis import History, Stack, places
+from deskpod.analysis import History, Stack, places, pod_compiles
 from deskpod.analysis.check import EventReader
+from deskpod.analysis.history import Host
 from deskpod.analysis.host_status import Status
+from deskpod.compilers.targets import compiler_name
+from deskpod.errors import did_you_mean
 from deskpod.hostsets import name_hosts
 from deskpod.record.events import BackendAsked, Event, Intervened, JaxLoaded, NotChecked, Refused
+from deskpod.record.programs import is_helper
 
 _LINES_NAMED = 3
 UNFINISHED = "the rest of the job"
+NO_REPLAY = "any numbers against a replay: only functions under jit, or under pmap from JAX 0.10, are replayed"
 STOPPED_EARLY = "the job was stopped early, so the rest of it was not checked"
 WITHOUT_COMPILE = {  # by the pod's platform
     "": "a TPU or GPU compiler and its memory (add --pod and --compile)",
@@ -37,7 +43,7 @@ class HostNotes(EventReader):
         self.problems: dict[str, None] = {}
         """Why the record lacks launches. With any, only a failure or the time-out proves a fault."""
 
-        self.unmet: dict[str, None] = {}
+        self.asked_for: dict[str, None] = {}
         """What was asked for and could not be checked. Faults are still found, but the run cannot pass."""
 
         self._left_out: dict[str, None] = {}
@@ -54,7 +60,7 @@ class HostNotes(EventReader):
                 if event.blind:
                     self.problems[f"launches could not be compared: {event.what}"] = None
                 if event.was_asked_for:
-                    self.unmet[f"cannot check {event.what}"] = None
+                    self.asked_for[event.what] = None
             case Refused():
                 self.problems[event.why], self.is_refused = None, True
         if isinstance(event, NotChecked | Refused) and event.traceback:
@@ -72,14 +78,79 @@ def _child_at(run: History, *what: str) -> str:
     return ""
 
 
-def unvouched(run: History) -> Iterator[str]:
-    """Why a run that has ended well cannot be called clean: its JAX work, if any, was done out of sight."""
-    hosts = run.hosts.values()
-    if run.manifest.watched or run.manifest.ending != "finished":
+def unvouched(run: History, notes: HostNotes) -> list[str]:
+    """Why a run that has ended well cannot be called clean."""
+    if run.manifest.watched or run.manifest.ending not in ("finished", "stopped", "drilled"):
+        return []
+    if run.manifest.ending == "finished" and (unseen := list(_out_of_sight(run))):
+        return unseen
+    unmet = list(_unreached(run))
+    if not notes.asked_for:  # or that says why
+        unmet += [*_uncompiled(run, is_whole=not unmet), *_unjudged(run)]
+    return unmet
+
+
+def _dry_stop(run: History, host: Host) -> str:
+    assert host.dry_end
+    stopped = Status("the dry run stopped", host.stack(host.dry_end.stack)).text(run)
+    return f"{UNFINISHED}: {stopped}, as {host.dry_end.why}"
+
+
+def _unreached(run: History) -> Iterator[str]:
+    """Says so if a dry run has ended before the part of the job that it was for."""
+    until, stopped = run.manifest.until, [(host, host.dry_end) for host in run.hosts.values() if host.dry_end]
+    for host, end in stopped:
+        if end.is_for_a_zero and host.placeholder_read:
+            read = places.position(run, host.stack(host.placeholder_read.stack))
+            yield f"{_dry_stop(run, host)}. The first was read at {read}; give the job that size in another way"
+            return
+    early = [host for host, end in stopped if end.is_too_early]
+    if early and (not until or len(early) == len(stopped)):  # the job may launch that function on some hosts only
+        advice = (
+            f"`{until}` had not been launched" if until else "No training step was seen; --until FUNCTION names one"
+        )
+        yield f"{_dry_stop(run, early[0])}. {advice}"
+    elif until and not stopped:
+        functions = run.functions_compiled
+        known = (
+            did_you_mean(until, functions)
+            or f" It compiled: {', '.join(list(functions)[: _LINES_NAMED * 3]) or 'none'}."
+        )
+        yield f"`{until}`: the job ended, and its main thread never launched a jitted function of that name.{known}"
+
+
+def _uncompiled(run: History, is_whole: bool) -> Iterator[str]:
+    if not run.manifest.compile:
         return
+    programs = list(pod_compiles.each_program(run))
+    compiler = compiler_name(run.manifest.pod.platform)
+    if not programs and is_whole:
+        yield f"anything with {compiler}: the job has no jitted function, and no program on several devices"
+    checked = [event for _, event in programs if event.status != "unchecked"]
+    largest = max((event.data_bytes for event in checked), default=0)
+    for hosts, event in programs:
+        is_step = event.has_gradient or event.function == run.manifest.until
+        if event.status != "unchecked" or not event.data_bytes:  # a record of 0.2.0 has no sizes
+            continue
+        is_outdone = any(
+            each.data_bytes >= event.data_bytes and each.operations >= 4 * event.operations for each in checked
+        )
+        if not is_helper(event.data_bytes, is_step, math.inf if is_outdone else largest):
+            yield pod_compiles.left_out(run, hosts, event)
+
+
+def _unjudged(run: History) -> Iterator[str]:
+    if run.manifest.numbers and run.manifest.ending == "finished":
+        if not run.numbers_judged:
+            yield "the job's numbers: host 0 judges them as its script ends, and did not come to that"
+        elif not run.numbers_judged.replays:
+            yield NO_REPLAY
+
+
+def _out_of_sight(run: History) -> Iterator[str]:
+    """Says so if the job's JAX work, if any, was done where deskpod did not see it."""
+    hosts = run.hosts.values()
     has_joined = any(host.has_ever_joined for host in hosts)
-    if run.manifest.numbers and has_joined and not run.numbers_judged:
-        yield "the job's numbers: host 0 judges them as its script ends, and did not come to that"
     if run.is_rays:
         if not has_joined:
             yield "anything: no Ray worker calls jax.distributed.initialize(). Call it in each, before JAX is used"
@@ -143,7 +214,7 @@ def beyond_this_run(run: History, has_failed: bool) -> Iterator[str]:
         yield "files that several hosts write"
         return
     without_jax = [number for number, host in run.hosts.items() if host.jax is None]
-    dry_ends = [(host.dry_end.why, host.stack(host.dry_end.stack)) for host in run.hosts.values() if host.dry_end]
+    dry_ends = [host for host in run.hosts.values() if host.dry_end]
     if manifest.ending == "finished" and not has_failed:
         if 0 < len(without_jax) < len(run.hosts):
             yield f"{name_hosts(without_jax)}, which never imported JAX"
@@ -151,12 +222,12 @@ def beyond_this_run(run: History, has_failed: bool) -> Iterator[str]:
             yield "anything between hosts: this run had only one"
     elif manifest.ending in ("fault", "timeout", "interrupted", "drilled") and not dry_ends:
         yield UNFINISHED
-    for why, stack in dry_ends[:1]:
-        yield f"{UNFINISHED}: {Status('the dry run stopped', stack).text(run)}, as {why}"
+    if dry_ends and (has_failed or not any(_unreached(run))):
+        yield _dry_stop(run, dry_ends[0])
     if manifest.numbers and manifest.ending not in ("finished", "drilled") and not run.numbers_judged:
         yield "the job's numbers, which are judged when it finishes"
     elif run.numbers_judged and not run.numbers_judged.replays:
-        yield "any numbers against a replay: only functions under jit, or under pmap from JAX 0.10, are replayed"
+        yield NO_REPLAY
     if manifest.dry_hosts:
         yield "values, and so replica-mismatch, duplicate-data and callbacks: a dry run has no real ones"
         yield "writing files, and so file-race: Python's writes were diverted, and all others refused"

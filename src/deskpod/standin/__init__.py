@@ -25,12 +25,14 @@ def act_as_host(
     """Installs the interceptors. Call it once JAX is imported, and before the probe. `early_stop` is a dry run's."""
     # These import JAX, which the job must be the first to do.
     from deskpod.jaxapi.intercept.devices import pose_devices, pose_memory
+    from deskpod.jaxapi.intercept.transfers import transfer_as_on_the_pod
     from deskpod.standin import cpu_compiler, joining, posing
 
     if spec.pod.platform:
         pose_devices(spec.pod.device_attributes, spec.pod.platform)
         recorder.intervened(f"CPU devices answer as {spec.pod.device_kind}")
     joining.Joining(spec, recorder, runs_alone, flags).install()
+    transfer_as_on_the_pod(moves_data=not spec.dry_hosts)
     cpu_compiler.mend_compiles(recorder)
     cpu_compiler.mend_kernels(recorder, dry=bool(spec.dry_hosts))
     pose_memory(

@@ -4,9 +4,9 @@ A plan is made as JAX lowers the program in a host, completed at its compile, an
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from deskpod.compilers import targets
 from deskpod.jaxapi import program_formats
@@ -17,6 +17,7 @@ from deskpod.jaxapi.intercept.execution import Call
 from deskpod.jaxapi.intercept.lowering import Lowered, Lowering
 from deskpod.record.recorder import Recorder
 from deskpod.standin.dry.early_stop import EarlyStop
+from deskpod.standin.dry.loops import Traits
 from deskpod.standin.host_spec import HostSpec
 from deskpod.standin.pod_compiler import PodCompiler
 from deskpod.standin.pod_launches import Launchable, PodLaunches
@@ -36,6 +37,13 @@ class Plan:
     for_pod: Lowered | None = None
     donated: Sequence[bool] = ()
     on_pod: Launchable | None = None
+    traits: Traits = field(default_factory=Traits)  # in a dry run
+
+
+class Dry(Protocol):
+    def lowering(self, program: Lowering) -> None: ...
+
+    def launch(self, call: Call, plan: Plan | None) -> Any: ...
 
 
 class Planner:
@@ -44,9 +52,7 @@ class Planner:
     `pod` is None without `--compile`, and `dry` without `--dry`.
     """
 
-    def __init__(
-        self, recorder: Recorder, pod: PodCompiler | None, dry: Callable[[Call, Plan | None], Any] | None
-    ) -> None:
+    def __init__(self, recorder: Recorder, pod: PodCompiler | None, dry: Dry | None) -> None:
         self._recorder, self._pod, self._dry = recorder, pod, dry
         self._plans: dict[Key, Plan] = {}
         self._job_uses_cpu = False
@@ -68,8 +74,8 @@ class Planner:
             return True
         if not program.defined_at and program.outline.largest_array < _MIGHT_NOT_FIT:
             return False
-        if self._job_uses_cpu and not platform.is_posing():  # the same devices stand in for both
-            self._recorder.not_checked("programs on a single device, with the pod's compiler: they may be for the CPU")
+        if self._pod and self._job_uses_cpu and not platform.is_posing():  # the same devices stand in for both
+            self._pod.leave_out(program, "it is on a single device, and may be for the CPU")
             return False
         return True
 
@@ -77,6 +83,9 @@ class Planner:
         outline = program.outline
         is_small = outline.largest_array <= _SMALL_ARRAY and outline.work <= _SMALL_WORK
         plan = program.note = Plan(program, runs=not self._dry or is_small)
+        if self._dry and self._recorder.active:
+            self._dry.lowering(program)
+            plan.traits = Traits(program.function, bool(program.defined_at), outline.has_gradient, program.results)
         if self._pod and self._recorder.active and self._is_for_pod(program):
             plan.for_pod = self._pod.lower(program)
         if plan.for_pod is None or not self._dry:
@@ -93,7 +102,7 @@ class Planner:
         if planned is None or planned.lowering is None:
             yield
             return
-        plan = Plan(None, planned.runs, donated=compilation.donated())
+        plan = Plan(None, planned.runs, donated=compilation.donated(), traits=planned.traits)
         if planned.for_pod and platform.is_host_cpu(compilation.devices[0]):
             compilation.replace_module(planned.lowering.for_cpu().module)
         elif self._pod and planned.for_pod:
@@ -116,7 +125,7 @@ class Planner:
         on_pod = plan.on_pod if plan else None
         # Where the same devices stand in for the CPU, the job's arrays may be meant for that.
         self._launches.launching(on_pod, call.inputs, platform.is_posing() or not self._job_uses_cpu)
-        outputs = self._dry(call, plan) if self._dry else call.run()
+        outputs = self._dry.launch(call, plan) if self._dry else call.run()
         self._launches.launched(on_pod, outputs)
         return outputs
 
@@ -135,4 +144,4 @@ def plan_programs(spec: HostSpec, recorder: Recorder, early_stop: EarlyStop | No
         runner = DryRunner(spec, recorder, early_stop)
         runner.install()
         guard_saves(recorder, early_stop, spec.network)
-    Planner(recorder, compiler, runner.launch if runner else None).install()
+    Planner(recorder, compiler, runner).install()

@@ -31,7 +31,7 @@ _SECONDS_FOR_WAITING_PEER = 2.0
 
 class _Pacer(launches.Listener):
     def __init__(self, spec: HostSpec) -> None:
-        self._file, self._hosts = spec.folder.progress, spec.pod.hosts
+        self._file, self._hosts = spec.scratch.progress, spec.pod.hosts
         self._unawaited = 0
         self._previous: Any = None
 
@@ -57,7 +57,7 @@ class _Pacer(launches.Listener):
             previous, self._previous = self._previous, None
             with as_the_job():
                 host_values.wait_for_any(previous)
-        if not program.collectives:
+        if not program.collectives or self._rank not in program.hosts:  # a host may call what it has no part in
             return
         peers = [host for host in program.hosts if host != self._rank]
         for peer in peers:

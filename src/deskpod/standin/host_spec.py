@@ -34,6 +34,7 @@ class HostSpec(Message):
     is_command: bool = False  # the host is whichever process of the command imports JAX
     compile: bool = False
     dry_hosts: list[int] = field(default_factory=list)  # empty for a real run
+    until: str = ""  # the function at whose launch a dry run stops
     network: bool = False  # whether a dry run may use it
     share_compiles: bool = False
     cache: str = ""  # the folder of compiled programs, if they are kept between runs

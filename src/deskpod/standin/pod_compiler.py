@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import time
+import traceback
 from typing import Any
 
 from deskpod.compilers import targets
@@ -19,6 +20,7 @@ from deskpod.jaxapi.intercept import compiles
 from deskpod.jaxapi.intercept.lowering import Lowered, Lowering
 from deskpod.jaxapi.module_text import ModuleText
 from deskpod.pods import one_host_of
+from deskpod.record import frames
 from deskpod.record.digests import digest
 from deskpod.record.events import PodCompileAsked, PodCompiled
 from deskpod.record.layout import write_whole
@@ -32,13 +34,10 @@ _LONGEST_MESSAGE = 20_000
 _MOST_KERNELS = 4
 # These are the job's own Python functions, which the compiler calls.
 _CALLS_BACK = re.compile(r"@(CustomSPMDPartitioning|InspectSharding)\(")
-# Failures for want of a device, its libraries, or what the job registers in its own process.
-_FOR_WANT_OF_HARDWARE = re.compile(
-    r"cu(solver|dnn|blas|sparse|fft|init)|cuda (driver|runtime|error)|libcuda|no cuda|nanobind|no module named"
-    r"|no (ffi handler )?registered|stream.?executor|deviceless|autotun|ptxas|nvlink|libdevice|nvshmem"
-    r"|failed to materialize symbols|unexpected device_id .* target has"
-    r"|was exported for platforms|unknown backend|cannot lower pallas_call on platform",
-    re.IGNORECASE,
+_CUSTOM_CALL = re.compile(r'custom_call @"?([^\s("]+)')
+# Where JAX asks a device, its libraries or a missing backend as it lowers a program.
+_NEEDS_HARDWARE = re.compile(
+    r"/(jaxlib/gpu_\w+\.py|jax_plugins/|jax/experimental/sparse/|jax/_src/(cudnn/|export/|xla_bridge\.py))"
 )
 
 
@@ -58,9 +57,14 @@ class PodCompiler:
         function = "pallas_call" if is_bare_kernel else program.function
         event = PodCompiled(function, program.defined_at, self._recorder.stack(), status)
         event.message = message[:_LONGEST_MESSAGE]
+        event.data_bytes, event.has_gradient = program.outline.data, program.outline.has_gradient
+        event.operations = program.outline.operations
         if status in ("error", "crash"):
             event.blamed = [self._recorder.stack_of(calls) for calls in program.outline.kernels[:_MOST_KERNELS]]
         return event
+
+    def leave_out(self, program: Lowering, why: str) -> None:
+        self._recorder.write(self._event(program, "unchecked", why))
 
     def lower(self, program: Lowering) -> Lowered | None:
         """Lowers a program for the pod, or gives None if that cannot be done on this machine."""
@@ -69,8 +73,8 @@ class PodCompiler:
         try:
             return program.for_pod(targets.lowering_platform(self._spec.pod))
         except Exception as error:
-            if _FOR_WANT_OF_HARDWARE.search(str(error)):
-                self._recorder.write(self._event(program, "unchecked", str(error)))
+            if _lowering_needs_hardware(error):
+                self.leave_out(program, str(error))
                 return None
             if not _fails_alike_on_cpu(program, error):
                 event = self._event(program, "error", str(error) or type(error).__name__)
@@ -87,7 +91,7 @@ class PodCompiler:
         module = lowered.module
         text = compilation.text if module is compilation.module else ModuleText(module)
         if _CALLS_BACK.search(text.anonymous):
-            self._recorder.write(self._event(program, "unchecked", "custom_partitioning needs the real devices"))
+            self.leave_out(program, "custom_partitioning needs the real devices")
             return None, None
         name, outcome = self._ask(text, compilation)
         if outcome.is_cached:
@@ -97,12 +101,16 @@ class PodCompiler:
         if outcome.status == "unavailable":
             self._recorder.not_checked(f"{self._name}: it did not start ({_gist(outcome.message)})", was_asked_for=True)
             return None, None
+        if outcome.status == "killed":
+            why = "it was killed, most likely for lack of memory on this machine"
+            self._recorder.not_checked(f"`{program.function}` with {self._name}: {why}", was_asked_for=True)
+            return None, None
         peak, limit = outcome.memory.get("peak_memory_in_bytes"), memory_limit(self._spec.pod)
         status: str = outcome.status
         if status == "ok" and peak and peak > limit and self._spec.pod.platform == "gpu":
             status = "too-large"  # XLA:GPU leaves that to the allocator, at the launch
             outcome.message = exhausted(program.function, peak, limit)
-        elif status == "error" and _FOR_WANT_OF_HARDWARE.search(outcome.message.strip().partition("\n")[0]):
+        elif status == "error" and _compile_needs_hardware(outcome.message, text.anonymous):
             status = "unchecked"
         event = self._event(program, status, outcome.message)
         event.program, event.seconds, event.peak_bytes = name, outcome.seconds, peak
@@ -151,6 +159,31 @@ class PodCompiler:
             while not answer.exists():
                 time.sleep(0.02)
         return name, Outcome.from_json(answer.read_bytes())
+
+
+def _lowering_needs_hardware(error: Exception) -> bool:
+    """Decides by where the error arose, since a real one may mention cuDNN too."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not files or frames.origin_of(files[-1]) == "user":
+        return False
+    lacks_pallas_backend = files[-1].endswith("pallas_call.py") and "Cannot lower pallas_call on platform" in str(error)
+    return isinstance(error, ImportError) or lacks_pallas_backend or bool(_NEEDS_HARDWARE.search(files[-1]))
+
+
+def _compile_needs_hardware(message: str, program: str) -> bool:
+    """Whether the error is about a part of this very program that XLA hands to a library, or to the job's own code."""
+    status, _, said = message.strip().partition("\n")[0].partition(": ")
+    targets = set(_CUSTOM_CALL.findall(program))
+    if status in ("NOT_FOUND", "UNIMPLEMENTED") and targets.intersection(said.split()):  # registered only in the job
+        return True
+    if re.search(r"unexpected device_id .* target has", said, re.IGNORECASE):  # the topology is deskpod's
+        return True
+    parts = {  # each library, and whether the program uses it
+        "cusolver": "stablehlo.cholesky" in program or any("cusolver" in target for target in targets),
+        "cudnn": any("cudnn" in target for target in targets),
+        "failed to materialize symbols": any("mosaic_gpu" in target for target in targets),  # those of CUDA's driver
+    }
+    return status == "INTERNAL" and any(is_used and library in said.lower() for library, is_used in parts.items())
 
 
 def _fails_alike_on_cpu(program: Lowering, error: Exception) -> bool:

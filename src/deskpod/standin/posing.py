@@ -10,6 +10,7 @@ from typing import Any
 from deskpod.jaxapi import cluster
 from deskpod.jaxapi.intercept import backend, platform
 from deskpod.jaxapi.intercept.platform import Chip, Pose
+from deskpod.jaxapi.targets import is_reached
 from deskpod.pods import Pod
 from deskpod.record.events import DevicesTaken
 from deskpod.record.own_faults import for_the_job
@@ -20,14 +21,18 @@ from deskpod.standin.host_spec import own_spec
 _VERSIONS = {"tpu": "PJRT C API\nTFRT {kind}", "gpu": "PJRT C API\ncuda 12090"}
 _PARTITIONS = "deskpod/partitions/"
 _GPU_MEMORY_FRACTION = 0.75
+_POOL_GROWS_FROM = "0.12.1"  # whose default, "0.75+" in xla_client.py, starts at that fraction and may take the card
 _MOST_CPUS = 16
 
 
 def memory_limit(pod: Pod) -> int:
-    """What the runtime grants a job of a device's memory. JAX takes only a part of a GPU's."""
-    if pod.platform != "gpu" or os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() == "platform":
+    """What the runtime grants a job of a device's memory. On a GPU, a fraction that the job sets is a cap."""
+    allocator = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default").lower()
+    if pod.platform != "gpu" or allocator == "platform":
         return pod.memory
     given = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+    if not given and allocator in ("default", "bfc") and is_reached(_POOL_GROWS_FROM):
+        return pod.memory
     try:
         return int(pod.memory * float(given or _GPU_MEMORY_FRACTION))
     except (ValueError, OverflowError):

@@ -6,7 +6,7 @@ Its fields are a promise: add to them, and never rename or remove one.
 import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from deskpod.errors import DeskpodError
@@ -15,8 +15,15 @@ from deskpod.findings.page_data import PRIVATE_FIELDS
 
 SCHEMA = 1
 
+_START_BYTES = 4096
+_FIELDS_OF_REPORTS = (
+    {"schema", "ok", "findings", "not_checked"},
+    {"schema", "source", "fails", "workaround"},  # of reduce
+    {"schema", "versions", "changes", "not_tried"},  # of bisect
+)
 
-def check_writable(path: Path | None, inputs: Sequence[str | Path] = (), form: str = "JSON") -> None:
+
+def check_writable(path: Path | None, form: str = "JSON") -> None:
     """Refuses a report's file before the run, which may be long. `path` is None if the user wants no such file."""
     if path is None:
         return
@@ -26,13 +33,29 @@ def check_writable(path: Path | None, inputs: Sequence[str | Path] = (), form: s
         raise DeskpodError(f"cannot write the {form} report to {path}: there is no folder {path.parent}")
     if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
         raise DeskpodError(f"cannot write the {form} report to {path}: permission denied")
-    is_input = path.exists() and any(os.path.exists(other) and path.samefile(other) for other in inputs)
-    is_record = path.name in ("run.json", "watch.json") and path.with_name("blobs").is_dir()
-    if is_input or is_record or path.suffix in (".py", ".ipynb", ".log", ".mlir", ".hlo", ".jsonl"):
+    if path.is_file() and path.stat().st_size and not _is_own_stream(path) and not _is_a_report(path):
         option = form.lower()
         raise DeskpodError(
-            f"will not write the {form} report over {path}: --{option} takes a file name, such as report.{option}"
+            f"will not write the {form} report over {path}, which is no report of deskpod's: "
+            f"--{option} takes a file name, such as report.{option}"
         )
+
+
+def _is_own_stream(path: Path) -> bool:
+    """Whether the path is one like /dev/stdout, which may lead to a log that has lines in it already."""
+    return path.parent in (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
+
+
+def _is_a_report(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            start = file.read(_START_BYTES)
+            if start.lstrip().startswith(b"<!doctype html>"):
+                return b"<title>deskpod: " in start
+            fields = json.loads(start + file.read()) if b'"schema"' in start else None
+    except (OSError, ValueError):
+        return False
+    return isinstance(fields, dict) and any(fields.keys() >= names for names in _FIELDS_OF_REPORTS)
 
 
 def write_json(report: Report | Diagnosis, path: Path) -> None:
@@ -45,7 +68,9 @@ def write_fields(fields: Mapping[str, object], path: Path) -> None:
 
 
 def write_report(path: Path, text: str, form: str) -> None:
+    check_writable(path, form)  # again, since the job may have made that file
     try:
-        path.write_text(text, encoding="utf-8", errors="replace")
+        with path.open("a" if _is_own_stream(path) else "w", encoding="utf-8", errors="replace") as file:
+            file.write(text)
     except OSError as error:
         raise DeskpodError(f"cannot write the {form} report to {path}: {error.strerror}") from None

@@ -5,6 +5,7 @@ File names, messages and a job's output may hold escape sequences. Every view pa
 
 import os
 import re
+import sys
 from typing import TextIO
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?)")
@@ -20,5 +21,7 @@ def write(stream: TextIO, text: str) -> None:
     try:
         stream.write(text)
         stream.flush()
-    except BrokenPipeError:  # as after `| head`: the run and its report are still wanted
+    except OSError as error:  # as after `| head`, or on a full disk: the run and its status are still wanted
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            write(sys.stderr, f"deskpod: cannot write to standard output: {error.strerror}\n")

@@ -125,6 +125,8 @@ def verdict(report: Report) -> tuple[str, str]:
     if report.strict and words and all(finding.severity == "warning" for finding in report.findings):
         words[-1] += " (an error under --strict)"
     words += [f"{len(report.silenced)} silenced"] if report.silenced else []
+    if report.findings and report.problems and report.exit_status == 2:
+        return ", ".join(["no verdict", *words]), "bold yellow"
     if report.findings:
         return ", ".join(words), "bold yellow" if report.ok else "bold red"
     if report.ok and report.run.jax:
@@ -157,13 +159,13 @@ def render_report(report: Report, verbose: bool = False) -> Text:
     run = report.run
     words, style = verdict(report)
     text.append_text(labelled(words, describe_run(report), style, ""))
+    for problem in report.problems:
+        text.append_text(labelled("problem", problem, "bold red"))
     if run.dry_hosts:
         played = f"{name_hosts(run.dry_hosts)} played. Programs were not run: values that the job printed are not real"
         text.append_text(labelled("dry run", played, "bold yellow"))
     for drill in report.drills:
         text.append_text(labelled("drill", drill, "bold"))
-    for problem in report.problems:
-        text.append_text(labelled("problem", problem, "bold red"))
     if report.tracebacks and not verbose:
         text.append_text(labelled("bug report", "`deskpod report -v` shows deskpod's traceback", "bold"))
     if run.self_test:

@@ -18,7 +18,7 @@ from pathlib import Path
 from deskpod.record import run_folders
 from deskpod.record.layout import LATEST_PARTS, RecordFolder, open_private, write_all, write_whole
 from deskpod.record.manifest import as_json
-from deskpod.watching.host_folders import EARLIER, LABEL, Label
+from deskpod.watching.host_folders import EARLIER, LABEL, HostFolder, Label
 
 _MOST_WAITING = 64 << 20
 _MOST_BLOB_BYTES = 64 << 20
@@ -92,9 +92,14 @@ class RecordWriter:
             # A job that is restarted after a fault must not wipe out the record of that fault.
             earlier = out / EARLIER / path.name
             if (earlier / LABEL).is_file():
-                shutil.rmtree(earlier)
-            earlier.parent.mkdir(exist_ok=True)
-            path.rename(earlier)
+                self._remove_record(RecordFolder(earlier))
+                (earlier / LABEL).unlink()
+            earlier.mkdir(parents=True, exist_ok=True)
+            record = HostFolder(self._folder, label)
+            for own in (*record.parts().values(), self._folder.blobs, path / LABEL):
+                with contextlib.suppress(FileNotFoundError):
+                    own.rename(earlier / own.name)
+            self._folder.lock.unlink()
         self._folder.blobs.mkdir(mode=0o700, parents=True)
         path.chmod(0o700)
         self._lock()
@@ -131,4 +136,11 @@ class RecordWriter:
             if self._file:
                 os.close(self._file[1])
             if self._file or self._blob_bytes:
-                self._folder.remove_own_files()
+                self._remove_record(self._folder)
+
+    def _remove_record(self, folder: RecordFolder) -> None:
+        """Leaves the label, and whatever deskpod did not write."""
+        for path in HostFolder(folder, Label(self._rank)).parts().values():
+            path.unlink()
+        folder.lock.unlink(missing_ok=True)
+        shutil.rmtree(folder.blobs, ignore_errors=True)  # a host's folder is not the one that the user names

@@ -1,3 +1,4 @@
+# unchecked: SimpleQueue
 import asyncio
 import contextlib
 import queue

@@ -1,3 +1,4 @@
+# unchecked: equals the count of devices
 # expect: clean
 from pod import P, draw, jax, jnp, mesh, put, sharded
 

@@ -35,6 +35,10 @@ class _Stream:
     batches: dict[int, list[tuple[str, ...]]] = field(default_factory=dict)
     varied: dict[int, set[tuple[str, ...]]] = field(default_factory=dict)
 
+    @property
+    def may_be_parameter(self) -> bool:
+        return self.event.route == "pmap" and len(self.event.shards) == 1
+
 
 class DuplicateDataCheck(Check):
     """Compares the digests of the first batches that enter at each place."""
@@ -48,7 +52,8 @@ class DuplicateDataCheck(Check):
         assert isinstance(event, DataEntered)
         digests = tuple(shard.digest for shard in event.shards)
         # What pmap gets alike on all of a host's devices is a parameter, not a batch.
-        if event.route not in ("constructor", "pmap") or (event.route == "pmap" and len(set(digests)) < 2):
+        is_parameter = event.route == "pmap" and len(digests) > len(set(digests)) == 1
+        if event.route not in ("constructor", "pmap") or is_parameter:
             return
         stack = self.run.hosts[host].stack(event.stack)
         stream = self._streams.setdefault((stack.site, event.name, event.type), _Stream(event, stack))
@@ -63,9 +68,23 @@ class DuplicateDataCheck(Check):
         reported: set[str] = set()
         for stream in self._streams.values():
             position = places.position(self.run, stream.stack)
-            if position not in reported and (groups := _copies(stream)):
+            if (
+                position not in reported
+                and not stream.may_be_parameter
+                and (groups := _copies(stream, _FEWEST_BATCHES))
+            ):
                 reported.add(position)
                 yield self._explain(stream, groups)
+
+    def unchecked(self) -> Iterable[str]:
+        held_back = {}
+        for stream in self._streams.values():
+            position = places.position(self.run, stream.stack)
+            if stream.may_be_parameter and _copies(stream, _FEWEST_BATCHES):
+                held_back[position] = "with one device each, a pmap's parameters look the same"
+            elif max(stream.counts.values()) < _FEWEST_BATCHES and _copies(stream, 2):
+                held_back[position] = f"it takes {_FEWEST_BATCHES} batches to tell"
+        return [f"duplicate-data at {place}: hosts fed equal rows, but {why}" for place, why in held_back.items()]
 
     def _explain(self, stream: _Stream, groups: list[list[int]]) -> Finding:
         hosts = [host for group in groups for host in group]
@@ -76,9 +95,9 @@ class DuplicateDataCheck(Check):
         return KIND.finding(self.run, dict.fromkeys(hosts, stream.stack), summary, evidence=places.columns(rows))
 
 
-def _copies(stream: _Stream) -> list[list[int]]:
+def _copies(stream: _Stream, fewest: int) -> list[list[int]]:
     """Groups of hosts that always fed the same rows into different parts of the array."""
-    changing = [host for host, batches in stream.varied.items() if len(batches) >= _FEWEST_BATCHES]
+    changing = [host for host, batches in stream.varied.items() if len(batches) >= fewest]
     steps = min((len(stream.batches[host]) for host in changing), default=0)
     groups = hostsets.group_hosts(changing, lambda host: tuple(stream.batches[host][:steps])).values()
     return [group for group in groups if len({stream.parts[host] for host in group}) > 1]

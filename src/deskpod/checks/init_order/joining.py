@@ -133,8 +133,11 @@ class JoinCheck(Check):
                 "the parent process uses JAX before its child calls jax.distributed.initialize()",
                 "this starts JAX's backend",
                 "",
-                "On a TPU the parent then holds the chips, and the child cannot start. "
-                "On a GPU it takes most of the memory.",
+                _for_this_pod(
+                    run,
+                    tpu="On a TPU the parent then holds the chips, and the child cannot start.",
+                    gpu="On a GPU the parent then takes most of the memory.",
+                ),
                 "move this line into the child, or use NumPy here",
             )
         elif never and len(run.hosts) > 1 and not too_late:
@@ -143,8 +146,11 @@ class JoinCheck(Check):
                 "the job never calls jax.distributed.initialize(), so deskpod joined its hosts",
                 "JAX is first used here",
                 "",
-                "A TPU pod still forms one job, though checkpoints and barriers need the call. "
-                "A GPU cluster silently runs a separate copy of the job on each host.",
+                _for_this_pod(
+                    run,
+                    tpu="A TPU pod still forms one job, though checkpoints and barriers need the call.",
+                    gpu="A GPU cluster silently runs a separate copy of the job on each host.",
+                ),
                 "call jax.distributed.initialize() before this line",
             )
         restarts = {
@@ -163,3 +169,7 @@ class JoinCheck(Check):
                 "give the job its rank as its cluster would: --scheduler slurm, --env RANK={rank}, or {rank} and "
                 "{hosts} among its arguments",
             )
+
+
+def _for_this_pod(run: History, tpu: str, gpu: str) -> str:
+    return {"tpu": tpu, "gpu": gpu}.get(run.manifest.pod.platform, f"{tpu} {gpu}")

@@ -39,8 +39,12 @@ class LaunchCountCheck(Check):
             use.in_background |= event.background
 
     def warnings(self) -> Iterable[Finding]:
-        if self.run.manifest.ending != "finished" or any(not digest for digest, _ in self._uses):
+        if self.run.manifest.ending != "finished":
             return  # the counts are not whole
+        # A program that was loaded ready compiled may be the one that another host has compiled.
+        loaded = {
+            use.program.function for (digest, _), uses in self._uses.items() if not digest for use in uses.values()
+        }
         by_line: dict[str, _Use] = {}
         at_site: dict[Site, Counter[int]] = {}  # where all launch equally often, it is the programs that differ
         for uses in self._uses.values():
@@ -55,7 +59,15 @@ class LaunchCountCheck(Check):
                 for use in uses.values():
                     if all(len({c[host] for host in members}) > 1 for c in (use.counts, at_site[use.stack.site])):
                         by_line.setdefault(places.position(self.run, use.stack), use)
-        yield from map(self._explain, by_line.values())
+        # A GPU runs such a program by itself, so there it matters only if its result is kept.
+        is_gpu = self.run.manifest.pod.platform == "gpu"
+        for use in by_line.values():
+            if use.program.function not in loaded and (not is_gpu or self._changes_state(use)):
+                yield self._explain(use)
+
+    def _changes_state(self, use: _Use) -> bool:
+        place = use.stack.place
+        return bool(place and (source := self.run.source(place.file)) and source.changes_state(place))
 
     def _explain(self, use: _Use) -> Finding:
         run, members = self.run, self.run.members(use.program.hosts)
@@ -63,8 +75,7 @@ class LaunchCountCheck(Check):
         eager = [host for host in sorted(members) if use.counts[host] > least]
         name = places.function_name(run, use.program.function, use.program.defined_at, use.stack)
         how = "more often than the others" if least else "alone"
-        source, place = run.source(use.stack.place.file) if use.stack.place else None, use.stack.place
-        if source and place and source.changes_state(place):
+        if self._changes_state(use):
             explanation = "Each host keeps its own part of the result, so from here on the hosts hold different values."
             fix = f"run `{name}` on every host"
         else:

@@ -1,20 +1,21 @@
 """Makes a template fork just before it does what each host must do for itself.
 
-That is to read a rank, the pid or entropy, or to act on the world. Audit events tell of most actions, and a few
-functions are wrapped for the rest until the fork.
+That is to read a rank, the pid or entropy, to act on the world, or to call a function of the user's. Audit events
+tell of most actions, and a few functions are wrapped for the rest until the fork.
 """
 
 import _thread
 import contextlib
 import functools
 import importlib.machinery
+import inspect
 import os
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from deskpod.host.forking import preamble
@@ -29,6 +30,7 @@ _ACTIONS = (
 )
 _HARMLESS = ("os.listdir", "os.scandir", "os.walk", "os.fwalk", "os.putenv", "os.unsetenv", "socket.gethostname")
 _READS = ("getpid", "urandom", "seed", "__getitem__")
+_NO_FUNCTIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "__annotate__")
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -86,6 +88,17 @@ class ForkTriggers:
         finally:
             self._armed = True
 
+    def follow_calls(self, is_on: bool) -> None:
+        """Not during imports, which that would slow. A profiler of the job's own keeps the template from forking."""
+        if sys.getprofile() in (None, self._called):
+            sys.setprofile(self._called if is_on else None)
+
+    def _called(self, frame: FrameType, event: str, argument: object) -> None:
+        code = frame.f_code
+        is_function = event == "call" and code.co_flags & inspect.CO_NEWLOCALS and code.co_name not in _NO_FUNCTIONS
+        if is_function and self._armed and frames.origin_of(code.co_filename) == "user":
+            self._fork()
+
     def disarm(self) -> None:
         self._armed = False
         self._undo.close()
@@ -123,6 +136,8 @@ class ForkTriggers:
         if event == "open":
             if args[2] & _WRITING and args[0] != os.devnull:
                 self._fork_unless_harmless()
+        elif event == preamble.STATEMENT_EVENT:
+            self.follow_calls(*args)
         elif event == preamble.END_EVENT:
             self._fork(*args)
         elif event == "exec":

@@ -13,6 +13,9 @@ from types import CodeType
 # An audit event, since raising one leaves no name in the user's module. Where the job only joins its cluster and then
 # goes on importing, the event carries those imports.
 END_EVENT = "deskpod.end_of_preamble"
+# Raised before each statement of the preamble, with whether it is more than an import. A name that is listed below may
+# be one of the user's own functions, and any call may lead to one, so `fork_triggers` follows those statements' calls.
+STATEMENT_EVENT = "deskpod.statement"
 
 # Calls whose result follows from their arguments, the environment or the command line. The last two have fork_triggers.
 _SETTINGS = re.compile(
@@ -32,6 +35,7 @@ def compile_marked(source: bytes, path: str) -> CodeType:
     tree = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(tree, ast.Module)
     _mark(tree.body)
+    _announce(tree.body)
     return compile(tree, path, "exec", dont_inherit=True)
 
 
@@ -46,13 +50,33 @@ def _mark(block: list[ast.stmt], afterwards: Sequence[ast.stmt] = ()) -> None:
             continue
         else:
             imports = tuple(map(ast.unparse, takewhile(_is_import, following))) if _only_joins(statement) else ()
-            mark = ast.parse(f"__import__('sys').audit({END_EVENT!r}, {imports!r})").body[0]
-            for node in ast.walk(mark):
-                ast.copy_location(node, statement)
-            block.insert(index, mark)
+            block.insert(index, _event(END_EVENT, imports, statement))
             return
         for branch in branches:
             _mark(branch, following if isinstance(statement, ast.If) else ())
+
+
+def _announce(block: list[ast.stmt]) -> None:
+    """Puts `STATEMENT_EVENT` before each statement. A docstring and `from __future__` must stay first."""
+    statements, block[:] = list(block), []
+    for statement in statements:
+        match statement:
+            case ast.Expr(ast.Constant()) | ast.ImportFrom("__future__"):
+                pass
+            case _:
+                block.append(_event(STATEMENT_EVENT, not isinstance(statement, ast.Import | ast.ImportFrom), statement))
+        block.append(statement)
+        if isinstance(statement, ast.If | ast.Try):
+            handlers = [handler.body for handler in getattr(statement, "handlers", ())]
+            for branch in (statement.body, statement.orelse, *handlers):
+                _announce(branch)
+
+
+def _event(name: str, argument: object, place: ast.stmt) -> ast.stmt:
+    raising = ast.parse(f"__import__('sys').audit({name!r}, {argument!r})").body[0]
+    for node in ast.walk(raising):
+        ast.copy_location(node, place)
+    return raising
 
 
 def _only_joins(statement: ast.stmt) -> bool:

@@ -72,6 +72,7 @@ class Template:
             return
         if self._is_ahead:
             os._exit(_DROPPED)
+        self.fork_triggers.follow_calls(False)
         if later_imports and self.has_jax:
             self._import_ahead(later_imports)
         self.has_forked = True

@@ -30,7 +30,7 @@ _EVERY_HOST_IMPORTS = [
         f"deskpod.standin.{name}"
         for name in ("cpu_compiler", "joining", "posing", "gloo_limits", "shared_compiles", "debugger_clock")
     ),
-    *("deskpod.jaxapi.intercept.devices", "deskpod.jaxapi.observe.fast_path"),
+    *("deskpod.jaxapi.intercept.devices", "deskpod.jaxapi.intercept.transfers", "deskpod.jaxapi.observe.fast_path"),
     "deskpod.jaxapi.observe.platform_queries",
 ]
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from deskpod.credentials import masked_command
 from deskpod.errors import DeskpodError
 from deskpod.findings.silence import Rule
 from deskpod.host.watching import protocol
@@ -53,7 +54,7 @@ def start(config: protocol.SidecarConfig, command: list[str], is_run_by_python: 
         return None
     _has_started = True
     try:
-        watcher = Watcher(config, list(command))
+        watcher = Watcher(config, masked_command(command))
     except Exception as error:
         protocol.warn_off(
             f"its helper process did not start ({getattr(error, 'strerror', None) or type(error).__name__})"

@@ -50,7 +50,7 @@ class _HarmlessRecorder(Recorder):
     def cannot_write(self, error: OSError) -> None:
         self._turn_off(error.strerror or repr(error))
 
-    def failed(self, checks: str, error: Exception, blind: bool) -> None:
+    def failed(self, checks: str, error: Exception, blind: bool, was_asked_for: bool = False) -> None:
         self.not_checked(own_fault(f"it raised {error!r:.200}"), blind=True, traceback=traceback_of(error))
 
     def not_checked(self, what: str, blind: bool = False, was_asked_for: bool = False, traceback: str = "") -> None:

@@ -5,7 +5,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,18 +31,22 @@ class Call:
     _runner: Any
     _unloaded: Any
 
-    def pretend(self, donated: Sequence[bool]) -> list[Any]:
-        """Does to the inputs what running would, and gives placeholders for the results."""
+    def pretend(self, donated: Sequence[bool], known: Mapping[int, Any]) -> list[Any]:
+        """Does to the inputs what running would, and gives placeholders for all results but the `known`."""
         unloaded = self._unloaded
         for array in arrays_in(self.inputs):
             if array.is_deleted():
                 with as_the_job():
                     array._check_if_deleted()
         avals, shardings = unloaded.output_avals, unloaded.output_shardings
-        outputs = [
-            handler(placeholders.physical(aval, sharding)) if hasattr(aval, "dtype") else jax.lax.create_token()
-            for handler, aval, sharding in zip(self._runner.out_handler.handlers, avals, shardings, strict=True)
-        ]
+        outputs = []
+        for handler, aval, sharding in zip(self._runner.out_handler.handlers, avals, shardings, strict=True):
+            if not hasattr(aval, "dtype"):
+                outputs.append(jax.lax.create_token())
+            elif (value := known.get(len(outputs))) is not None and value.shape == aval.shape:
+                outputs.append(handler(placeholders.real(aval, sharding, value)))
+            else:
+                outputs.append(handler(placeholders.physical(aval, sharding)))
         # An input is given up only if a result can take its place, and if it need not be copied first.
         places = Counter((aval.shape, aval.dtype) for aval in avals if hasattr(aval, "dtype"))
         for value, sharding, is_donated in zip(self.inputs, unloaded.input_shardings, donated, strict=False):

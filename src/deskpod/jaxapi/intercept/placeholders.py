@@ -22,10 +22,12 @@ from deskpod.jaxapi import hooks
 from deskpod.jaxapi.intercept.patching import intercept
 from deskpod.jaxapi.patching import Function, installs
 from deskpod.record.own_faults import as_the_job
+from deskpod.stdlib_patching import hear_buffer_reads
 
 _SMALLEST_MAPPING = 1 << 30
 _MOST_COPIED = 64 << 20
 _LAST_START = 1 << 32
+_INVENTED = "_deskpod_is_invented"  # an attribute of arrays
 _starts = itertools.count(0, 64)  # the CPU client copies what is not aligned
 _mappings: list[np.ndarray] = []
 
@@ -52,6 +54,35 @@ def physical(aval: Any, sharding: Any, committed: bool = True) -> Any:
     return xla_client.batched_device_put(aval, sharding, [shard] * len(devices), devices, committed)
 
 
+def real(aval: Any, sharding: Any, value: np.ndarray) -> Any:
+    devices, indices = list(sharding._addressable_device_assignment), sharding.devices_indices_map(aval.shape)
+    return xla_client.batched_device_put(
+        aval, sharding, [np.array(value[indices[each]]) for each in devices], devices, True
+    )
+
+
+def real_value(value: Any) -> np.ndarray:
+    """Reads an input unheard. Raises LookupError if it is not real, or if other hosts hold parts of it."""
+    if is_invented(value):
+        raise LookupError
+    if not isinstance(value, jax_array.ArrayImpl):
+        return np.asarray(value)
+    if value.is_deleted() or not value._arrays or not value.is_fully_replicated:
+        raise LookupError
+    return np.asarray(value._arrays[0])
+
+
+def mark_as_invented(value: Any) -> None:
+    """For what was really computed, but from a placeholder."""
+    if isinstance(array := getattr(value, "_base_array", value), jax_array.ArrayImpl):
+        for each in (array, *array._arrays):
+            setattr(each, _INVENTED, True)
+
+
+def is_invented(value: Any) -> bool:
+    return hasattr(getattr(value, "_base_array", value), _INVENTED) or is_placeholder(value)
+
+
 def is_placeholder(value: Any) -> bool:
     value = getattr(value, "_base_array", value)
     if isinstance(value, np.ndarray):
@@ -73,12 +104,19 @@ def _like(aval: Any, sharding: Any, committed: bool) -> Any:
 
 
 @installs(hooks.PLACEHOLDERS)
-def keep_as_placeholders(read: Callable[[], object]) -> None:
-    """Moving a placeholder gives another, as does a transfer between hosts. `read` hears the job fetch one."""
+def keep_as_placeholders(read: Callable[[], object], fed: Callable[[], object]) -> None:
+    """Moving a placeholder gives another, as does a transfer between hosts.
+
+    `read` hears the job fetch one, and `fed` hears it place an array of its own.
+    """
 
     @intercept(hooks.PLACEHOLDERS, "put")
     def device_put(original: Function, value: Any, aval: Any) -> Any:
         result = original()
+        if isinstance(value, np.ndarray) and value.ndim:
+            fed()
+        if hasattr(value, _INVENTED):  # its copy will not have the mark
+            read()
         if hasattr(result, "dst_sharding"):  # the other end may be a host that no one plays
             return _like(aval, result.dst_sharding, True)
         if isinstance(result, dispatch._DeferredShardArg) and _is_not_worth_copying(value):
@@ -89,27 +127,26 @@ def keep_as_placeholders(read: Callable[[], object]) -> None:
 
     @intercept(hooks.PLACEHOLDERS, "batched_put")
     def batched_put(original: Function, aval: Any, sharding: Any, values: Any, committed: bool) -> Any:
+        if len(values) and isinstance(values[0], np.ndarray) and values[0].ndim:
+            fed()
         if len(values) and all(map(_is_not_worth_copying, values)):
             return physical(aval, sharding, committed)
         return original()
 
     @intercept(hooks.PLACEHOLDERS, "value")
     def value_of(original: Function, array: Any) -> Any:
-        if is_placeholder(array):
+        if is_invented(array):
             read()
-            if array.is_fully_addressable:  # JAX would assemble the shards in new memory
-                return zeros(array.shape, array.dtype)
+        if is_placeholder(array) and array.is_fully_addressable:  # JAX would assemble the shards in new memory
+            return zeros(array.shape, array.dtype)
         return original()
 
-    # NumPy reads a single shard through the buffer protocol, which no hook hears.
+    # NumPy reads an array on one CPU device through the buffer protocol.
+    hear_buffer_reads(jax_array.ArrayImpl, lambda array: read() if is_invented(array) else None)
+
     @intercept(hooks.PLACEHOLDERS, "shard")
     def addressable_data(original: Function, array: Any) -> Any:
-        if is_placeholder(array):
-            read()
-        return original()
-
-    @intercept(hooks.PLACEHOLDERS, "make_shard")
-    def make_shard(original: Function, shard: Any) -> None:
-        original()
-        if is_placeholder(shard.data):
-            read()
+        shard = original()
+        if hasattr(array, _INVENTED):
+            mark_as_invented(shard)
+        return shard

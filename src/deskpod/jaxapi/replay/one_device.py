@@ -1,9 +1,10 @@
 """Traces a function of the job's again, as if each of its `shard_map`s and `pmap`s had one device."""
 
 import contextlib
+import functools
 import types
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -69,7 +70,10 @@ def trace_again(traced: Traced, shapes: Sequence[tuple[int, ...]] | None) -> Any
         jax.sharding.use_abstract_mesh(mesh),
         contextlib.redirect_stdout(None),
     ):
-        return fresh.trace(*args, **kwargs).jaxpr
+        try:
+            return fresh.trace(*args, **kwargs).jaxpr
+        except Exception as error:  # this runs the job's own code, which need not work on one device
+            raise NotImplementedError(f"{type(error).__name__}: {str(error).strip()}") from error
 
 
 def counts_in(closed: Any, counts: Collection[int]) -> list[Any]:
@@ -96,31 +100,57 @@ class WithOnes(Interpreter):
         return super()._step(equation, changed, lanes)
 
 
-def captures_count(traced: Traced, counts: Collection[int]) -> bool:
-    """Whether the user's functions behind a program use such a count, which they may fold into another number."""
+class Variable(NamedTuple):
+    """A global variable of the user's, or one that a function has captured."""
+
+    value: Any
+    assign: Callable[[Any], None]
+
+
+def captured_counts(traced: Traced, counts: Collection[int]) -> tuple[list[Variable], bool]:
+    """The variables behind a program that equal a count of devices, and whether it asks JAX for such a count."""
     assert traced.call
     pending, seen = [traced.call[0]], set[int]()
+    found, asks = dict[object, Variable](), False
     for function in (each for each in pending if id(each) not in seen and len(seen) < _MOST_FUNCTIONS):
         seen.add(id(function))
         pending += [inner for name in ("__wrapped__", "func", "__func__") if (inner := getattr(function, name, None))]
         if isinstance(function, types.FunctionType):
-            names, values = _mentions(function)
-            pending += [value for value in values if callable(value) and not isinstance(value, type)]
-            is_users = frames.origin_of(function.__code__.co_filename) == "user"
-            if is_users and (
-                names & _ASKS_FOR_COUNT or any(type(value) is int and value in counts for value in values)
-            ):
-                return True
-    return False
+            names, variables = _mentions(function)
+            pending += [value for value, _ in variables.values() if callable(value) and not isinstance(value, type)]
+            if frames.origin_of(function.__code__.co_filename) == "user":
+                asks = asks or bool(names & _ASKS_FOR_COUNT)
+                found |= {
+                    key: each for key, each in variables.items() if type(each.value) is int and each.value in counts
+                }
+    return list(found.values()), asks
 
 
-def _mentions(function: types.FunctionType) -> tuple[set[str], list[Any]]:
+def trace_with_ones(traced: Traced, shapes: Sequence[tuple[int, ...]], variables: list[Variable]) -> Any:
+    """Traces for one device with these variables at 1. It gives None if the function then fails, as for a size."""
+    try:
+        for variable in variables:
+            variable.assign(1)
+        jax.clear_caches()  # JAX does not know that they have changed
+        return trace_again(traced, shapes)
+    except NotImplementedError:
+        return None
+    finally:
+        for variable in variables:
+            variable.assign(variable.value)
+        jax.clear_caches()
+
+
+def _mentions(function: types.FunctionType) -> tuple[set[str], dict[object, Variable]]:
     codes = [function.__code__]
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    names, values = {name for code in codes for name in code.co_names}, []
+    names, variables = {name for code in codes for name in code.co_names}, dict[object, Variable]()
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):
-            values.append(cell.cell_contents)
-    is_users = frames.origin_of(function.__code__.co_filename) == "user"
-    return names, values + [function.__globals__[name] for name in names if is_users and name in function.__globals__]
+            variables[id(cell)] = Variable(cell.cell_contents, functools.partial(setattr, cell, "cell_contents"))
+    if frames.origin_of(function.__code__.co_filename) == "user":
+        module = function.__globals__
+        for name in sorted(names & module.keys()):
+            variables[id(module), name] = Variable(module[name], functools.partial(module.__setitem__, name))
+    return names, variables

@@ -4,7 +4,6 @@
 only text, and that counts only if it names a path that the dry run has really kept from them.
 """
 
-import dis
 import errno
 import os
 import re
@@ -13,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from deskpod.record import frames
+from deskpod.record.own_faults import is_raised_by_user
 from deskpod.standin.dry.overlay import Overlay
 from deskpod.stdlib_patching import hear_until_shutdown
 
@@ -33,16 +32,6 @@ _SECONDS_FOR_LOG = 0.3
 def _paths_in(text: str) -> list[str]:
     found = ("".join(groups).removeprefix("file://") for groups in _PATHS.findall(text))
     return [path for path in found if "\0" not in path and len(path) < 1024][:_MOST_PATHS]
-
-
-def _is_raised_by_user(error: BaseException) -> bool:
-    """Whether a `raise` statement of the user's made the exception, whose words then prove nothing."""
-    step = error.__traceback__
-    while step and step.tb_next:
-        step = step.tb_next
-    if step is None or frames.origin_of(step.tb_frame.f_code.co_filename) != "user":
-        return False
-    return dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
 
 
 class Blame:
@@ -76,7 +65,7 @@ class Blame:
         return self._log.read_bytes()[-_LOG_BYTES:].decode(errors="replace") if self._log.exists() else ""
 
     def has_refused(self, error: BaseException) -> bool:
-        if _is_raised_by_user(error):
+        if is_raised_by_user(error):
             return False
         if isinstance(error, OSError) and error.errno == errno.EFBIG:
             return True

@@ -1,4 +1,4 @@
-"""Skips the saves of checkpoint libraries and of JAX's profiler in a dry run.
+"""Skips the saves of checkpoint libraries, of TensorFlow's summaries and of JAX's profiler in a dry run.
 
 They write from native code, which the overlay cannot divert. `compile_routing` installs this, in a host.
 """
@@ -6,7 +6,7 @@ They write from native code, which the overlay cannot divert. `compile_routing` 
 import contextlib
 import functools
 import os
-import re
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future
 from types import ModuleType
@@ -16,16 +16,11 @@ from deskpod.import_isolation import after_import
 from deskpod.jaxapi.intercept import backend
 from deskpod.record.events import PlaceholderRead
 from deskpod.record.recorder import Recorder
-from deskpod.standin.dry.early_stop import NEEDS_NETWORK, WROTE, EarlyStop
+from deskpod.standin.dry.early_stop import WROTE, EarlyStop
+from deskpod.standin.dry.tensorstore_guard import guard_tensorstore
+from deskpod.stdlib_patching import wrap
 
-_CHANGES = re.compile(r"""['"](create|delete_existing)['"]: True""")
-_REMOTE = re.compile(r"""['"](gcs\w*|s3|https?)['"]|\b(gs|s3|https?)://""")
-
-
-def _replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets the original function, and then its arguments."""
-    original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+_REMOTE_CHANGES = ("makedirs", "mkdir", "rmtree", "remove", "rename", "replace", "copy")
 
 
 def guard_saves(recorder: Recorder, early_stop: EarlyStop, network: bool) -> None:
@@ -53,20 +48,40 @@ def guard_saves(recorder: Recorder, early_stop: EarlyStop, network: bool) -> Non
         response.set_result(None)
         return response
 
+    def skip_change(original: Any, *args: Any, **kwargs: Any) -> None:
+        """In an object store, which the overlay does not cover."""
+        recorder.not_checked("libraries' changes to object stores: a dry run skips them")
+
+    def delete_step(original: Any, deleter: Any, *args: Any, **kwargs: Any) -> Any:
+        if "://" in str(deleter._directory):
+            return skip_change(original)
+        return original(deleter, *args, **kwargs)
+
+    def open_remote(original: Any, remote: Any, path: Any, mode: str) -> Any:
+        if mode.strip("bt") != "r":
+            early_stop.end(WROTE)
+        return original(remote, path, mode)
+
+    def guard_remote_paths(module: ModuleType) -> None:
+        for remote in filter(None, (getattr(module, name, None) for name in ("_TfBackend", "_FileSystemSpecBackend"))):
+            wrap(remote, "open", open_remote)
+            for name in _REMOTE_CHANGES:
+                wrap(remote, name, skip_change)
+
+    def write_summaries_elsewhere(original: Any, logdir: Any, *args: Any, **kwargs: Any) -> Any:
+        """Many trainers open TensorFlow's writer before their first step."""
+        recorder.intervened("TensorFlow's summaries went to a folder that is now removed")
+        return original(tempfile.mkdtemp(), *args, **kwargs)  # TMPDIR is the dry run's
+
+    def make_folders(original: Any, path: Any) -> None:
+        if "://" in os.fsdecode(path):
+            return skip_change(original)
+        return os.makedirs(path, exist_ok=True)
+
     def replace_save(name: str, replacement: Callable[..., object], module: ModuleType) -> None:
         owner, _, function = name.rpartition(".")
-        _replace(getattr(module, owner) if owner else module, function, replacement)
-
-    def open_store(original: Any, spec: Any, *args: Any, **kwargs: Any) -> Any:
-        described = str(spec.to_json() if hasattr(spec, "to_json") else spec)
-        if any(kwargs.get(mode) for mode in ("create", "write", "delete_existing")) or _CHANGES.search(described):
-            early_stop.end(WROTE)
-        if not network and _REMOTE.search(f"{described} {kwargs.get('kvstore')}"):  # it would retry for minutes
-            early_stop.end(NEEDS_NETWORK)
-        return original(spec, *args, **kwargs)
-
-    def tensorstore(module: ModuleType) -> None:
-        _replace(module, "open", open_store)
+        if replacement is not skip_change or hasattr(module, function):  # older releases delete through epath alone
+            wrap(getattr(module, owner) if owner else module, function, replacement)
 
     # Not the package itself: it may be what is importing JAX right now.
     saves: list[tuple[str, str, Callable[..., object]]] = [
@@ -74,9 +89,17 @@ def guard_saves(recorder: Recorder, early_stop: EarlyStop, network: bool) -> Non
         ("_src.checkpointers.checkpointer", "Checkpointer.save", skip_in_checkpointer),
         ("_src.checkpointers.async_checkpointer", "AsyncCheckpointer.save", skip_in_checkpointer),
         ("experimental.v1._src.saving.execution", "save_checkpointables_impl", skip_in_v1),
+        ("_src.path.deleter", "StandardCheckpointDeleter.delete", delete_step),
+        ("_src.path.gcs_utils", "rmtree", skip_change),
     ]
+    replace = recorder.guarded(replace_save, "the job beyond its first save")
     for module, name, replacement in saves:
-        replace = recorder.guarded(replace_save, "the job beyond its first save")
         after_import(f"orbax.checkpoint.{module}", functools.partial(replace, name, replacement))
-    after_import("tensorstore", tensorstore)
+    for module, name, replacement in (
+        ("ops.summary_ops_v2", "create_file_writer_v2", write_summaries_elsewhere),
+        ("lib.io.file_io", "recursive_create_dir_v2", make_folders),
+    ):
+        after_import(f"tensorflow.python.{module}", functools.partial(replace, name, replacement))
+    after_import("tensorstore", lambda module: guard_tensorstore(module, early_stop, network))
+    after_import("etils.epath.backend", guard_remote_paths)
     backend.skip_profiling()

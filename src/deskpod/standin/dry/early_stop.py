@@ -1,4 +1,4 @@
-"""Decides where a dry run stops by itself.
+"""Stops a dry run where it cannot usefully go on.
 
 A training loop may go on for ever, and a job may need a file or a host that a dry run cannot give it. Neither is the
 job's fault, so the host records why it stops, and waits for the launcher.
@@ -9,21 +9,17 @@ import os
 import re
 import sys
 import time
-from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import NoReturn
 
 from deskpod.record.events import DryRunEnded, Raised
+from deskpod.record.own_faults import is_raised_by_user
 from deskpod.record.recorder import Recorder, in_background
 from deskpod.standin.dry.blame import Blame
 from deskpod.standin.dry.network import NO_NETWORK
 from deskpod.standin.dry.overlay import Overlay
 from deskpod.standin.host_spec import HostSpec
 
-# Enough to reach what a loop does at every 1,000th step, and to outlast one that builds a model layer by layer.
-_MOST_REPEATS = 2000
-_MOST_SECONDS = 10.0
-_FEWEST_REPEATS = 10
 _SECONDS_ALL_IDLE = 5
 _LONGEST_MESSAGE = 200
 
@@ -32,39 +28,27 @@ NEEDS_NETWORK = "it needed the network, which a dry run closes unless given --al
 
 
 class EarlyStop:
-    """Watches a dry run's launches, waits and exceptions for a reason to stop."""
+    """Stops a dry run, and watches its waits and exceptions for a reason to."""
 
     def __init__(self, spec: HostSpec, recorder: Recorder, overlay: Overlay) -> None:
         self._spec, self._recorder = spec, recorder
         self.blame = Blame(overlay, spec.folder.log(spec.rank))
-        self._seen: set[Hashable] = set()
-        self._repeats: Counter[Hashable] = Counter()
-        self._last_news = time.monotonic()
+        self.has_seen_enough = False
+        """Whether the job has come to its training step, or to the function that `--until` names."""
+
         self._seconds_all_idle = 0
         overlay.on_change = lambda: recorder.intervened("what the job wrote went to a folder that is now removed")
 
-    def end(self, why: str, stack: int | None = None) -> NoReturn:
+    def end(self, why: str, stack: int | None = None, is_for_a_zero: bool = False) -> NoReturn:
         """Waits to be stopped: a host that left would take the coordination service, and so the others, with it."""
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        self._recorder.write(DryRunEnded(why, self._recorder.stack() if stack is None else stack))
+        place = self._recorder.stack() if stack is None else stack
+        self._recorder.write(DryRunEnded(why, place, not self.has_seen_enough, is_for_a_zero))
         self._spec.scratch.idle_mark(self._spec.rank).touch()
         while True:
             time.sleep(3600)
-
-    def launching(self, program: Hashable, counts: bool) -> None:
-        """A loop of programs that do not count, such as a host's own preparing of data, is left to go on."""
-        launch = program, self._recorder.stack()
-        if launch not in self._seen:
-            self._seen.add(launch)
-            self._repeats.clear()
-            self._last_news = time.monotonic()
-        elif counts and not in_background():
-            repeats = self._repeats[launch] = self._repeats[launch] + 1
-            is_slow = repeats >= _FEWEST_REPEATS and time.monotonic() - self._last_news > _MOST_SECONDS
-            if repeats >= _MOST_REPEATS or is_slow:
-                self.end("its loop only repeated programs already seen")
 
     def waiting(self, is_waiting: bool) -> None:
         if not in_background():
@@ -95,12 +79,13 @@ class EarlyStop:
 
     def _why_ours(self, error: BaseException) -> str:
         text = f"{error} {getattr(error, 'stderr', '')}"
-        if NO_NETWORK in text:
+        if NO_NETWORK in text:  # these words are deskpod's own
             return NEEDS_NETWORK
         if self.blame.has_refused(error):
             return WROTE
         if self.blame.has_withheld(error):
             return "it needed a file that a dry run had kept it from writing"
-        if "DEADLINE_EXCEEDED: GetKeyValue" in text and len(self._spec.dry_hosts) < self._spec.pod.hosts:
+        has_expired = "DEADLINE_EXCEEDED: GetKeyValue" in text and not is_raised_by_user(error)
+        if has_expired and len(self._spec.dry_hosts) < self._spec.pod.hosts:
             return "it waited for a key which no played host sets"
         return ""

@@ -3,23 +3,38 @@
 `compile_routing` calls this, in a host. Running the small ones keeps step counters, random keys and the like real.
 """
 
+import contextlib
 import itertools
 import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from deskpod.jaxapi.intercept import absent_hosts, gathers, placeholders
 from deskpod.jaxapi.intercept.execution import Call
+from deskpod.jaxapi.intercept.lowering import Lowering
+from deskpod.jaxapi.jaxpr_results import Results
 from deskpod.jaxapi.observe import cluster, waiting
 from deskpod.record.events import PlaceholderRead
-from deskpod.record.recorder import Recorder
+from deskpod.record.recorder import Recorder, in_background
 from deskpod.standin.compile_routing import Plan
 from deskpod.standin.dry.early_stop import EarlyStop
+from deskpod.standin.dry.loops import Loops
 from deskpod.standin.host_spec import HostSpec
 
 
 class _Thread(threading.local):
     is_unheard = False
+
+
+def _known_results(results: Results, inputs: list[Any]) -> dict[int, np.ndarray]:
+    """Counters and lengths decide the job's loops and shapes, so they are worked out where that is cheap."""
+    first, known = len(inputs) - results.inputs, {}  # captured arrays come before the arguments
+    for position, formula in results.formulas.items() if first >= 0 else ():
+        with contextlib.suppress(LookupError), np.errstate(all="ignore"):
+            known[position] = formula(lambda number: placeholders.real_value(inputs[first + number]))
+    return known
 
 
 class DryRunner:
@@ -30,26 +45,46 @@ class DryRunner:
         self._exchanges = itertools.count()
         self._thread = _Thread()
         self._has_read = False
+        self._loops = Loops(spec.until)
+        self._empty_anyway: set[str] = set()
 
     def install(self) -> None:
-        placeholders.keep_as_placeholders(self._read)
+        placeholders.keep_as_placeholders(self._read, self._loops.feed)
         gathers.carry_values(self._exchange, self._read, self._unheard)
         absent_hosts.wait_for_keys_in_slices(self._early_stop.still_waiting_for)
         waiting.observe_service_waits(self._early_stop.waiting)
         cluster.observe_shutdown(lambda: self._early_stop.waiting(True))
 
     def launch(self, call: Call, plan: Plan | None) -> Any:
-        runs = plan is not None and plan.runs
-        if self._recorder.active:
-            self._early_stop.launching(call.key, counts=call.spans_hosts or (self._spec.pod.hosts == 1 and not runs))
-        if not runs:
-            outputs = call.pretend(plan.donated if plan else ())
-            if not call.spans_hosts:
-                self._read()  # NumPy can read these unheard
-            return outputs
-        if not self._has_read and any(map(placeholders.is_placeholder, call.inputs)):
-            self._read()
-        return call.run()
+        plan = plan or Plan(None, runs=False)
+        if plan.runs:
+            is_invented = any(map(placeholders.is_invented, call.inputs))
+            outputs = call.run()
+            for output in outputs if is_invented else ():
+                placeholders.mark_as_invented(output)
+        else:
+            outputs = call.pretend(plan.donated, _known_results(plan.traits.results, call.inputs))
+        if self._recorder.active and not in_background():
+            self._follow_loops(call, plan, outputs)
+        return outputs
+
+    def _follow_loops(self, call: Call, plan: Plan, outputs: Any) -> None:
+        plan.traits.can_end_the_run = call.spans_hosts or self._spec.pod.hosts == 1
+        if any(isinstance(value, np.ndarray) and value.ndim for value in call.inputs):
+            self._loops.feed()
+        stop = self._loops.launched((call.key, self._recorder.stack()), plan.traits, call.inputs, outputs)
+        self._early_stop.has_seen_enough = stop.is_enough if stop else self._loops.has_trained and not self._spec.until
+        if stop:
+            self._early_stop.end(stop.why)
+
+    def lowering(self, program: Lowering) -> None:
+        """Stops at a function that the job compiles for an empty array, if a placeholder's zero may have emptied it."""
+        if not self._has_read:
+            self._empty_anyway |= program.outline.empty
+        elif program.defined_at and (emptied := program.outline.empty - self._empty_anyway):
+            self._early_stop.has_seen_enough = False
+            why = f"`{program.function}` would be compiled for an empty {min(emptied)}, after the job had read a zero"
+            self._early_stop.end(f"{why} that is not real", is_for_a_zero=True)
 
     def _read(self) -> None:
         if not self._has_read and not self._thread.is_unheard:

@@ -9,6 +9,7 @@ says that a real path, with all below it, was removed or replaced.
 import errno
 import os
 import posix  # the functions of `os`, which are about to be replaced there
+import re
 import stat
 from collections.abc import Callable, Iterable
 
@@ -17,6 +18,7 @@ from deskpod.record.digests import digest
 _MOST_BYTES = 1 << 30  # that one process may copy or write
 _MOST_LINKS = 40
 _CHUNK = 1 << 20
+_LEADS_TO_A_STREAM = re.compile(r"/dev/(?!shm/).*|/proc/.*/fd/\d+")  # such a link may name no path, as for a pipe
 
 
 def _error(number: int, path: str) -> OSError:
@@ -37,7 +39,7 @@ class Overlay:
     def __init__(self, scratch: str, untouched: Iterable[str]) -> None:
         """Writes under `untouched` go where they are aimed."""
         self._changed, self._hidden = os.path.join(scratch, "changed"), os.path.join(scratch, "hidden")
-        self._untouched = tuple(f"{folder}/" for folder in (scratch, *untouched, "/dev", "/proc", "/sys"))
+        self._own = tuple(f"{folder}/" for folder in (scratch, *untouched))
         self._in_use = False
         self._spent = 0
         self._last_written = ""
@@ -58,7 +60,7 @@ class Overlay:
                 current = current.rpartition("/")[0] if part == ".." else current
                 continue
             candidate = f"{current}/{part}"
-            is_followed = (follow or parts) and not candidate.startswith(("/dev/", "/proc/"))
+            is_followed = (follow or parts) and not _LEADS_TO_A_STREAM.fullmatch(candidate)
             if is_followed and stat.S_ISLNK(_mode(place := self.locate(candidate))):
                 if (links := links + 1) > _MOST_LINKS:
                     raise _error(errno.ELOOP, path)
@@ -73,7 +75,8 @@ class Overlay:
         return path.removeprefix(self._changed) if path.startswith(f"{self._changed}/") else path
 
     def is_exempt(self, path: str) -> bool:
-        return f"{path}/".startswith(self._untouched) and not path.startswith("/dev/shm/")
+        is_systems = f"{path}/".startswith(("/dev/", "/proc/", "/sys/")) and not path.startswith("/dev/shm/")
+        return is_systems or f"{path}/".startswith(self._own)
 
     def _mark(self, path: str) -> str:
         return os.path.join(self._hidden, digest(os.fsencode(path)))

@@ -7,12 +7,9 @@ launch to launch (`judge`). It records what it finds, and the checks put that in
 
 import os
 import time
-from collections.abc import Callable
 
 from deskpod.record.recorder import Recorder
 from deskpod.standin.host_spec import own_spec
-
-_WHAT = "the job's numbers"
 
 
 class Numbers:
@@ -27,24 +24,25 @@ class Numbers:
         spec = own_spec()
         if not self._capture.has_started:  # as a parent whose child is the host
             return
+        from deskpod.standin.numbers.capture import WHAT
+
         self._capture.close()
-        if spec.rank:
-            _wait_for(0, spec.scratch.numbers_judged.exists)
-            return
-        for host in range(1, spec.pod.hosts):
-            _wait_for(host, spec.scratch.spool_end(host).exists)
-        from deskpod.standin.numbers.judge import judge
+        if spec.rank == 0:
+            for host in range(1, spec.pod.hosts):
+                _wait_for(host)
+            from deskpod.standin.numbers.judge import judge
 
-        self._recorder.guarded(judge, _WHAT)(self._capture.traces, self._recorder)
-        spec.scratch.numbers_judged.touch()
+            self._recorder.guarded(judge, WHAT, was_asked_for=True)(self._capture.traces, self._recorder)
+        spec.scratch.spool_busy(spec.rank).unlink(missing_ok=True)
+        _wait_for(0)
 
 
-def _wait_for(host: int, is_done: Callable[[], bool]) -> None:
+def _wait_for(host: int) -> None:
     """Or until that host is gone."""
-    owner = own_spec().scratch.spool_owner(host)
-    while not is_done():
+    scratch = own_spec().scratch
+    while scratch.spool_busy(host).exists():
         try:
-            os.kill(int(owner.read_text()), 0)
+            os.kill(int(scratch.spool_owner(host).read_text()), 0)
         except (OSError, ValueError):
             return
         time.sleep(0.02)

@@ -19,13 +19,13 @@ from deskpod.jaxapi.replay.provenance import is_finite
 from deskpod.jaxapi.shards import Bounds, Part
 from deskpod.record.digests import digest
 from deskpod.record.events import StateSeen
-from deskpod.record.layout import open_private
+from deskpod.record.layout import open_private, write_all
 from deskpod.record.recorder import Recorder
 from deskpod.standin.host_spec import own_spec
 from deskpod.standin.numbers.checksums import checksum
 from deskpod.standin.numbers.spool import Launch, Leaf, Piece, Site
 
-_WHAT = "the job's numbers"
+WHAT = "the job's numbers"
 _ALL_READ = 64  # launches at one site
 _SMALL_ALL_READ = 1024
 _SMALL_BYTES = 256 << 10
@@ -33,7 +33,7 @@ _THEN_EVERY = 64
 _KEPT_FIRST = 2
 _MOST_KEPT_BYTES = 1 << 30
 _MOST_ROWS = 1024  # in a shard
-_ROW_BYTES = range(8, 1 << 20)
+_FEWEST_ROW_BYTES = 8
 
 _Arrays = list[dict[Bounds, np.ndarray]]
 
@@ -58,7 +58,8 @@ class Capture:
 
     def install(self) -> None:
         recorder = self._recorder
-        begin, end = recorder.guarded(self._begin, _WHAT), recorder.guarded(self._end, _WHAT)
+        begin = recorder.guarded(self._begin, WHAT, was_asked_for=True)
+        end = recorder.guarded(self._end, WHAT, was_asked_for=True)
 
         def launch(traced: Traced, inputs: list[Any], run: Callable[[], Any]) -> Any:
             begun = begin(traced, inputs)
@@ -77,9 +78,14 @@ class Capture:
         """Hosts wait for one another as their backends start, so each then knows the others' processes."""
         if self._recorder.active:
             self.has_started = True
-            with self._recorder.off_the_record():
-                own_spec().scratch.spool_owner(own_spec().rank).write_text(str(os.getpid()))
+            self._recorder.guarded(self._introduce, WHAT, was_asked_for=True)()
         yield
+
+    def _introduce(self) -> None:
+        spec = own_spec()
+        with self._recorder.off_the_record():
+            spec.scratch.spool_owner(spec.rank).write_text(str(os.getpid()))
+            spec.scratch.spool_busy(spec.rank).touch()  # removing it later takes no room on a disk that has filled
 
     def _open(self) -> IO[bytes]:
         if self._spool is None:
@@ -90,18 +96,16 @@ class Capture:
     def close(self) -> None:
         with self._lock, self._recorder.off_the_record():
             self._is_closed = True
-            self._open().close()
-            own_spec().scratch.spool_end(own_spec().rank).touch()
+            if self._spool:
+                self._spool.close()
 
     def _begin(self, traced: Traced, inputs: list[Any]) -> _Begun | None:
+        if own_spec().rank not in traced.hosts:
+            return None
         stack = self._recorder.stack()
         user = [frame for frame in self._recorder.frames_of(stack) if frame.origin == "user"]
-        site = (
-            traced.function,
-            traced.defined_at,
-            f"{user[-1].file}:{user[-1].line}" if user else "",
-            tuple(traced.hosts),
-        )
+        called_at = f"{user[-1].file}:{user[-1].line}" if user else ""
+        site = traced.function, _on_any_host(traced.defined_at), _on_any_host(called_at), tuple(traced.hosts)
         number, self._launches[site] = self._launches[site], self._launches[site] + 1
         # All hosts must choose the same launches, so this goes by the whole arrays.
         size = sum(host_values.size_of(value) for value in inputs if value is not None)
@@ -109,6 +113,7 @@ class Capture:
         if not (is_read or own_spec().compares_state):
             return None
         launch = Launch(site, number, self.traces.setdefault(traced, len(self.traces)), stack, [], [], [])
+        launch.data_bytes = size
         parts = [shards.parts_of(value) if shards.is_readable(value) else None for value in inputs]
         self._record_state(launch, "inputs", parts, traced if number == 0 else None)
         if is_read:
@@ -120,6 +125,7 @@ class Capture:
 
     def _end(self, begun: _Begun, outputs: list[Any]) -> None:
         launch = begun.launch
+        launch.data_bytes += sum(map(host_values.size_of, outputs))
         parts = [shards.parts_of(value) if shards.is_readable(value) else None for value in outputs]
         self._record_state(launch, "outputs", parts, None)
         if not begun.is_read:
@@ -137,7 +143,7 @@ class Capture:
                 ]
                 with open(launch.files[0], "wb", opener=open_private) as file:
                     pickle.dump((begun.arrays, _copies(parts)), file, pickle.HIGHEST_PROTOCOL)
-            self._open().write(pickle.dumps(launch))
+            write_all(self._open().fileno(), pickle.dumps(launch))
 
     def _record_state(self, launch: Launch, side: Any, parts: list[Any], first: Traced | None) -> None:
         """For `resume-differs`, which compares two runs and so needs the record."""
@@ -145,6 +151,12 @@ class Capture:
             sums = [each and checksum(each[1]) for each in parts]
             names, counters = (first.input_names, first.counters) if first else ([], [])
             self._recorder.write(StateSeen(launch.site[0], launch.stack, side, sums, names, counters))
+
+
+def _on_any_host(place: str) -> str:
+    """Under `--separate-dirs`, each host runs its own copy of the job's files."""
+    own = own_spec().directory
+    return place.removeprefix(own) if own else place
 
 
 def _copies(parts: list[tuple[Any, list[Part]] | None]) -> _Arrays:
@@ -160,7 +172,7 @@ def _leaf(shape: tuple[int, ...], parts: list[Part], rows_axis: int | None) -> L
             table = np.ascontiguousarray(array).reshape(int(np.prod(array.shape[: rows_axis + 1])), -1).view(np.uint8)
             rows = (
                 tuple(digest(row.data) for row in table)
-                if len(table) <= _MOST_ROWS and table.shape[1] in _ROW_BYTES
+                if len(table) <= _MOST_ROWS and table.shape[1] >= _FEWEST_ROW_BYTES
                 else ()
             )
         leaf.pieces.append(Piece(bounds, device, host_values.digest_of(array), is_finite(array), rows))

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from deskpod.jaxapi.replay import noise, one_device
 from deskpod.jaxapi.replay.interpreter import Interpreter
 from deskpod.jaxapi.replay.provenance import Note, Operation, Provenance, note_of
 from deskpod.standin.numbers.spool import Launch
+
+HELD_BACK = "held-back"  # in place of a kind: a guess keeps this from being a finding, and the report says so
 
 _MOST_COUNTS_TRIED = 8
 _FITS = 0.05  # of a difference may be left over once a pattern is taken out
@@ -81,13 +84,12 @@ class Replay:
         inputs = self.inputs
         if traced.is_pmap:
             inputs = [each[:1] if n in self.carried.values() else _as_one_row(each) for n, each in enumerate(inputs)]
-        twin = one_device.trace_again(
-            traced, [array.shape[: len(aval.shape)] for array, aval in zip(inputs, traced.closed.in_avals, strict=True)]
-        )
+        shapes = [array.shape[: len(aval.shape)] for array, aval in zip(inputs, traced.closed.in_avals, strict=True)]
+        twin = one_device.trace_again(traced, shapes)
         exact = self._run(Interpreter(self._deadline, fixes_bits=True), traced.closed, self.inputs)
 
-        def far(interpreter: Interpreter) -> dict[int, tuple[np.ndarray, float]]:
-            results = self._run(interpreter, twin, inputs)
+        def far(interpreter: Interpreter, program: object = twin) -> dict[int, tuple[np.ndarray, float]]:
+            results = self._run(interpreter, program, inputs)
             alone = {
                 n: np.broadcast_to(results[n], exact[n].shape)
                 for n in positions
@@ -99,25 +101,37 @@ class Replay:
         if not (differing := far(Interpreter(self._deadline, fixes_bits=True))):
             return
         counts = {*axes.values(), math.prod(axes.values())}
-        literals = one_device.counts_in(twin, counts)
-        choices = (
-            [literals, *([each] for each in literals[:_MOST_COUNTS_TRIED] if len(literals) > 1)] if literals else []
-        )
-        for choice in choices:
-            differing = {n: differing[n] for n in far(one_device.WithOnes(choice, self._deadline)) if n in differing}
-        found = [self._difference(n, exact[n], *differing[n], axes) for n in differing]
-        is_placed = not traced.is_pmap and one_device.has_row_for_each_shard(traced.closed)
-        knows_count = one_device.captures_count(traced, counts)
-        for position, each in sorted(
-            zip(differing, found, strict=True), key=lambda pair: "pattern" not in pair[1].facts
-        ):
-            may_differ = (
-                is_placed or knows_count or self.notes[position].depends_on_place or self.provenance.may_overflow
-            )
-            if ("pattern" in each.facts and not knows_count) or not may_differ:
+        first = next(iter(differing))
+        # The job may scale by the number of devices on purpose. That number is then 1 on one device.
+        for literals in _all_and_each(one_device.counts_in(twin, counts)):
+            differing = {n: differing[n] for n in far(one_device.WithOnes(literals, self._deadline)) if n in differing}
+        variables, asks_for_count = one_device.captured_counts(traced, counts)
+        for chosen in _all_and_each(variables) if differing else ():
+            if other := one_device.trace_with_ones(traced, shapes, chosen):
+                still = far(Interpreter(self._deadline, fixes_bits=True), other)
+                differing = {n: differing[n] for n in still if n in differing}
+        excuse = "a number in it that equals the count of devices explains that"
+        found = {n: self._difference(n, exact[n], *differing[n], axes) for n in differing}
+        for position in sorted(found, key=lambda n: "pattern" not in found[n].facts):
+            first, excuse = position, self._excuse(position, "pattern" in found[position].facts, asks_for_count)
+            if not excuse:
                 self._check_unchanged(exact)
-                yield each
+                yield found[position]
                 return
+        what = f"is meant to depend on the layout: it differs on one device, but {excuse}"
+        yield Found(HELD_BACK, self.launch, self.leaf(first), facts={"what": what})
+
+    def _excuse(self, position: int, has_pattern: bool, asks_for_count: bool) -> str:
+        """Why a result may rightly be another on one device, if there is a reason."""
+        if asks_for_count:
+            return "the function asks JAX for the count of devices"
+        if has_pattern:
+            return ""
+        if self.notes[position].depends_on_place:
+            return "it comes of axis_index or a permutation"
+        if not self.traced.is_pmap and one_device.has_row_for_each_shard(self.traced.closed):
+            return "each shard gets one row of an array, as a pipeline's stage does"
+        return "a value is near the largest that its type holds" if self.provenance.may_overflow else ""
 
     def _run(self, interpreter: Interpreter, closed: object, inputs: list[np.ndarray]) -> list[np.ndarray]:
         return [value.parts[0] for value in interpreter(closed, inputs)]
@@ -152,6 +166,11 @@ class Replay:
             operations or [(note.made_by, "")] if note.made_by else operations,
             facts,
         )
+
+
+def _all_and_each(suspects: list[Any]) -> list[list[Any]]:
+    singles = [[each] for each in suspects[:_MOST_COUNTS_TRIED]]
+    return [suspects, *singles] if len(suspects) > 1 else singles
 
 
 def _has_equal_rows(array: np.ndarray) -> bool:

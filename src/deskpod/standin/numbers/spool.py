@@ -59,6 +59,8 @@ class Launch:
     files: list[Path]
     """Each host's arrays, where it has kept them."""
 
+    data_bytes: int = 0  # of its inputs and results
+
     @property
     def has_arrays(self) -> bool:
         return len(self.files) == len(self.site[3])
@@ -86,15 +88,19 @@ def _entries(path: Path) -> Iterator[Launch]:
             yield pickle.load(file)
 
 
-def read_launches(spools: list[Path]) -> list[Launch]:
-    """The first host's launches in its order, with the others' parts. One that some host lacks is left out."""
+def read_launches(spools: list[Path]) -> tuple[list[Launch], list[Launch]]:
+    """The first host's launches in its order, with the others' parts; and a launch of each site that has none whole."""
     launches = {(launch.site, launch.number): launch for launch in _entries(spools[0])} if spools[0].exists() else {}
     seen = dict.fromkeys(launches, 1)
+    by_site = {launch.site: launch for launch in launches.values()}
     for other in (launch for spool in spools[1:] if spool.exists() for launch in _entries(spool)):
+        by_site.setdefault(other.site, other)
         if own := launches.get((other.site, other.number)):
             seen[own.site, own.number] += 1
             own.files += other.files
             for leaf, more in zip((*own.inputs, *own.outputs), (*other.inputs, *other.outputs), strict=False):
                 if leaf and more:
                     leaf.pieces, leaf.hosts = leaf.pieces + more.pieces, leaf.hosts + more.hosts
-    return [launch for key, launch in launches.items() if seen[key] == len(launch.site[3])]
+    whole = [launch for key, launch in launches.items() if seen[key] == len(launch.site[3])]
+    sites = {launch.site for launch in whole}
+    return whole, [launch for site, launch in by_site.items() if site not in sites]

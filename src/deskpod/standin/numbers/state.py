@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from deskpod.jaxapi.intercept.tracing import Traced
 from deskpod.jaxapi.replay.provenance import Operation
-from deskpod.standin.numbers.replays import Found, Replay
+from deskpod.standin.numbers.replays import HELD_BACK, Found, Replay
 from deskpod.standin.numbers.spool import Launch, Leaf
 
 Replayer = Callable[[Launch], Replay | None]
@@ -64,6 +64,23 @@ def first_nan(
             found.launch = launch
             yield found
             return
+    for launches in sites:
+        if found_late := _spoilt_unseen(launches, traces):
+            yield found_late
+            return
+
+
+def _spoilt_unseen(launches: list[Launch], traces: list[Traced]) -> Found | None:
+    """State that has stopped being finite in a launch that was not read, and has stayed so."""
+    for result, position in carried(launches).items():
+        leaves = [(each, leaf) for each in launches if (leaf := next(iter(each.outputs[result:]), None))]
+        bad = list(itertools.takewhile(lambda pair: not pair[1].is_finite, reversed(leaves)))
+        if 0 < len(bad) < len(leaves):
+            last_good, first_bad = leaves[-len(bad) - 1][0], bad[-1][0]
+            if first_bad.number > last_good.number + 1:
+                name = traces[first_bad.trace].input_names[position]
+                return Found("first-nan", first_bad, name, facts={"finite_at": str(last_good.number + 1)})
+    return None
 
 
 def _maker(earlier: list[Launch], leaf: Leaf) -> tuple[Launch, int] | None:
@@ -106,7 +123,7 @@ def parted_pmap_state(launches: list[Launch], traced: Traced, replay: Replayer) 
     first = launches[0]
     for result, position in carried(launches).items():
         start, hosts = first.inputs[position], len(first.site[3])
-        is_equal_by_host = start is not None and len(start.pieces) > hosts and len(_rows(start, hosts=True)) == hosts
+        is_equal_by_host = start is not None and len(_rows(start, hosts=True)) == hosts
         apart = list(itertools.dropwhile(lambda launch, n=result: len(_rows(launch.outputs[n])) == 1, launches))  # type: ignore[misc]
         # Copies that come together again are averaged now and then.
         rejoins = any(
@@ -118,6 +135,10 @@ def parted_pmap_state(launches: list[Launch], traced: Traced, replay: Replayer) 
             began_apart = len(_rows(start)) > 1
             if began_apart and not note.collectives:  # each host may train a model of its own
                 continue
+            if began_apart and start and len(start.pieces) == hosts:
+                what = "should be equal on all hosts: it differs, and with one device each it may be a host's own share"
+                yield Found(HELD_BACK, first, traced.input_names[position], facts={"what": what})
+                return
             places = [(note.parted, "the copies part here")] if note.parted and not began_apart else []
             yield Found(
                 "replica-mismatch",

@@ -12,7 +12,8 @@ import jinja2
 from markupsafe import Markup
 
 from deskpod import __version__, hostsets
-from deskpod.findings import Report, memory_text, without_credentials
+from deskpod.credentials import masked_command
+from deskpod.findings import Report, memory_text
 from deskpod.findings.costs import by_line, describe_memory
 from deskpod.views import cost_table, terminal
 from deskpod.views.page import costs, drawing
@@ -45,7 +46,7 @@ def render_page(report: Report) -> str:
         report=report,
         verdict=terminal.verdict(report)[0],
         summary=terminal.describe_run(report),
-        command=without_credentials(shlex.join(report.overview.command)),
+        command=shlex.join(masked_command(report.overview.command)),  # a record of 0.2.0 has it as typed
         unchecked=terminal.unchecked(report),
         version=__version__,
         draw=drawing,

@@ -1,0 +1,85 @@
+"""Masks passwords and tokens, since people attach reports and records to bug reports.
+
+A secret is known by the name that it is given, as in `--api-key VALUE` or `HF_TOKEN=VALUE`, by its issuer's prefix, or
+by its place in a URL.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+
+MASK = "..."
+
+_SECRET_NAME = re.compile(
+    r"(token|secret|passw(or)?d|passphrase|credentials?|authorization|api_?key|(^|_)(auth|pat|pass|pwd|dsn)"
+    r"|(access|secret|private|account|auth|license|wandb|hf|openai|comet|neptune)_?key(_id)?)$"
+)
+_OF_A_TOKENIZER = re.compile(r"(bos|eos|pad|unk|sep|cls|mask|start|stop|end|image|special|per|max|num)_token$")
+_VALUE = r"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?:(?:Bearer|Basic) +)?(?P<bare>[^\s"',;&{}\]]+))"""
+# Each only looks ahead for its value, which may hold a setting too, as in `--env=HF_TOKEN=VALUE`.
+_SETTINGS = (
+    re.compile(rf"""(?<![\w.-])(?P<name>[\w.-]+)["']? *[=:] *(?={_VALUE})"""),
+    re.compile(rf"(?<!\S)-(?P<name>[\w.-]+) +(?!-)(?={_VALUE})"),
+)
+_BY_ITS_LOOK = (
+    re.compile(r"\b(hf_[A-Za-z0-9]{20,}|(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|wandb_v1_|AIza)[\w-]{20,})"),
+    re.compile(r"\b((?:AKIA|ASIA)[A-Z0-9]{16}|ya29\.[\w.-]{20,})"),
+    re.compile(r"//([^/\s]*)@"),
+    re.compile(r"(?i)[?&][\w-]*(?:token|key|signature|sig|credential|password)=([^&\s'\"]+)"),
+)
+_SHORTEST_SECRET = 8  # a shorter value would also be found in text that has nothing to do with it
+
+
+def _is_secret_name(name: str) -> bool:
+    name = re.sub(r"[-.]", "_", name.lower())
+    return bool(_SECRET_NAME.search(name)) and not _OF_A_TOKENIZER.search(name)
+
+
+def _spans_by_look(text: str) -> list[tuple[int, int]]:
+    return [match.span(1) for pattern in _BY_ITS_LOOK for match in pattern.finditer(text)]
+
+
+def _spans(before: str, word: str) -> list[tuple[int, int]]:
+    """Where a word of a command has secrets. It may be a whole script, as after `sh -c`."""
+    if re.fullmatch(r"-[\w.-]+", before) and _is_secret_name(before) and not word.startswith("--"):
+        return [(0, len(word))]
+    name, equals, value = word.partition("=")
+    if equals and re.fullmatch(r"[+\w.-]+", name) and _is_secret_name(name) and before != "-c":
+        return [(len(word) - len(value), len(word))]
+    spans = _spans_by_look(word)
+    for match in itertools.chain.from_iterable(pattern.finditer(word) for pattern in _SETTINGS):
+        if _is_secret_name(match["name"]):
+            spans += [match.span(group) for group in ("double", "single", "bare") if match[group]]
+    return spans
+
+
+def _without(text: str, spans: list[tuple[int, int]]) -> str:
+    pieces, position = [], 0
+    for start, end in sorted(spans):
+        if position <= start < end:
+            pieces += [text[position:start], MASK]
+        position = max(position, end)
+    return "".join(pieces) + text[position:]
+
+
+def without_credentials(text: str) -> str:
+    """For any text, such as a log's line. Names say too little there: `token = next(tokens)` is no secret."""
+    return _without(text, _spans_by_look(text))
+
+
+def masked_command(words: Sequence[str]) -> list[str]:
+    return [_without(word, _spans(before, word)) for before, word in itertools.pairwise(["", *words])]
+
+
+def secrets_in(words: Sequence[str]) -> list[str]:
+    """A command's secrets, the longest first, for `masked` to find where the job repeats them."""
+    found = {
+        word[start:end] for before, word in itertools.pairwise(["", *words]) for start, end in _spans(before, word)
+    }
+    return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+def masked(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, MASK)
+    return text

@@ -1,0 +1,63 @@
+"""Decides how many string hash seeds a run's hosts need between them.
+
+Real hosts each have their own, and so walk a set in different orders. Forked hosts share their template's, and each
+further template costs the job's imports again. So a job gets as many as its code could use. `fork_groups` asks this.
+"""
+
+import ast
+import os
+import sys
+from pathlib import Path
+
+from deskpod.launcher.job import Job
+from deskpod.own_imports import Imports
+from deskpod.record.frames import origin_by_path
+
+FEWEST_SEEDS = 2
+MOST_SEEDS = 8  # with which hosts agree on the order of two items once in 128 runs
+
+_SAME_IN_ANY_ORDER = {"jax", "jaxlib", "numpy", "scipy"}
+_NAMES_THAT_HASH = {"set", "frozenset", "hash", "id", "__hash__", "union", "intersection", "difference"}
+
+
+def _may_hash(tree: ast.Module) -> bool:
+    only_asked = {
+        operand
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Compare)
+        for operator, operand in zip(node.ops, node.comparators, strict=True)
+        if isinstance(operator, ast.In | ast.NotIn)
+    }
+    for node in ast.walk(tree):
+        match node:
+            case ast.Set() | ast.SetComp() if node not in only_asked:
+                return True
+            case ast.Name(name) if name in _NAMES_THAT_HASH:
+                return True
+            case ast.Attribute(attr=name) if name in _NAMES_THAT_HASH - {"set", "id"}:  # not `x.at[i].set`
+                return True
+            case ast.BinOp(ast.Call(ast.Attribute(attr="keys" | "items"))):
+                return True
+            case ast.BinOp(right=ast.Call(ast.Attribute(attr="keys" | "items"))):
+                return True
+    return False
+
+
+def seeds_for(job: Job) -> int:
+    variables = os.environ | job.variables
+    if len(job.hosts) <= FEWEST_SEEDS or variables.get("PYTHONHASHSEED", "").isdecimal():
+        return FEWEST_SEEDS
+    script = Path(job.words[0]).resolve()
+    folders = [
+        os.getcwd() if job.form == "module" else str(script.parent),
+        *variables.get("PYTHONPATH", "").split(os.pathsep),
+    ]
+    imports = Imports([folder for folder in folders if folder and origin_by_path(os.path.join(folder, "")) == "user"])
+    starts = [script]
+    if job.form == "module":
+        starts = Imports([*imports.folders, *sys.path]).files_of(f"{job.words[0]}.__main__")
+    if not starts or any(tree and _may_hash(tree) for _, tree in imports.walk(starts)):
+        return MOST_SEEDS
+    if imports.libraries - _SAME_IN_ANY_ORDER:  # whose source is not read. Each template still serves two hosts
+        return max(FEWEST_SEEDS, min(MOST_SEEDS, len(job.hosts) // 2))
+    return FEWEST_SEEDS

@@ -1,0 +1,51 @@
+"""Secrets on the command line reach no report and no record."""
+
+import shlex
+
+import pytest
+
+from deskpod.credentials import masked_command
+
+SECRET = "s3cr3t-Value"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "command",
+    [
+        "hf_access_token={}",
+        "--wandb-api-key {}",
+        "--password={}",
+        "-- env HF_TOKEN={} python",
+        "+logger.apiKey={}",
+        "--env=AWS_SECRET_ACCESS_KEY={}",
+        "sh -c 'WANDB_API_KEY={} python train.py --token {} --steps 3'",
+        """--config '{"auth": {"client_secret": "{}"}, "steps": 3}'""",
+        "--header 'Authorization: Bearer {}'",
+        "--data https://{}@host/path?X-Goog-Signature={}",
+    ],
+)
+def test_secret_is_masked_and_nothing_else(command):
+    assert masked_command(shlex.split(command.replace("{}", SECRET))) == shlex.split(command.replace("{}", "..."))
+
+
+@pytest.mark.quick
+def test_token_is_known_by_its_issuers_prefix():
+    assert masked_command(["train.py", "hf_" + "a1" * 17]) == ["train.py", "..."]
+
+
+@pytest.mark.quick
+def test_words_of_the_field_are_no_secrets():
+    words = shlex.split(
+        "--max-tokens 512 tokenizer_path=a/b eos_token=</s> --key image --rng-key 3 --use-auth --steps 2"
+    )
+    assert masked_command(words) == words
+
+
+@pytest.mark.parametrize("failure", ["raise ValueError(sys.argv)", "argparse.ArgumentParser().parse_args()"])
+def test_no_file_and_no_output_has_the_secret(warm, failure):
+    warm.write("job.py", f"import argparse, os, sys, jax\nprint(os.environ['HF_TOKEN'])\n{failure}")
+    outcome = warm.run("--html", "page.html", "--env", f"HF_TOKEN={SECRET}2", "job.py", "--api-key", SECRET)
+    assert outcome.kinds == ["host-exception"] and "--api-key" in (warm.path / "page.html").read_text()
+    assert SECRET not in outcome.stdout + outcome.stderr
+    assert [path for path in warm.path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()] == []
