@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from deskpod.credentials import masked_command
+from deskpod.credentials import masked_command, secrets_in, without_credentials
 
 SECRET = "s3cr3t-Value"
 
@@ -16,6 +16,9 @@ SECRET = "s3cr3t-Value"
         "hf_access_token={}",
         "--wandb-api-key {}",
         "--password={}",
+        "--key {}",
+        "GEMINI_KEY={}",
+        "--opts WANDB.API_KEY {}",
         "-- env HF_TOKEN={} python",
         "+logger.apiKey={}",
         "--env=AWS_SECRET_ACCESS_KEY={}",
@@ -40,6 +43,16 @@ def test_words_of_the_field_are_no_secrets():
         "--max-tokens 512 tokenizer_path=a/b eos_token=</s> --key image --rng-key 3 --use-auth --steps 2"
     )
     assert masked_command(words) == words
+
+
+@pytest.mark.quick
+def test_a_logs_line_keeps_its_code_and_its_paths():
+    line = "train.py --api-key {} token = next(tokens) secret=config.secret"
+    assert without_credentials(line.format(SECRET)) == line.format("...")
+    assert (
+        secrets_in(["--auth", "kerberos", "PWD=/home/me/project", "GOOGLE_APPLICATION_CREDENTIALS=/keys/account.json"])
+        == []
+    )
 
 
 @pytest.mark.parametrize("failure", ["raise ValueError(sys.argv)", "argparse.ArgumentParser().parse_args()"])

@@ -262,6 +262,17 @@ def test_network_is_closed_unless_allowed(workspace, allowed):
         )
         options = ["--env", f"all_proxy=127.0.0.1:{port}", *["--allow-network"] * allowed]
         outcome = workspace.run("--dry", *options, "job.py")
-    assert (outcome.status, outcome.kinds) == (0 if allowed else 2, []), outcome.stderr
+    assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr
     assert f"native {0 if allowed else -1}" in outcome.stdout
     assert ("needed the network" in outcome.report["not_checked"][0]) != allowed
+
+
+def test_other_programs_get_a_dead_proxy_where_the_system_closes_no_ports(workspace):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        fetch = "import urllib.request; urllib.request.urlopen('http://bucket.invalid', timeout=5)"
+        body = f"import subprocess, sys; assert subprocess.run([sys.executable, '-I', '-c', {fetch!r}]).returncode"
+        outcome = dry(workspace, body, "--no-sandbox", "--env", f"http_proxy=http://127.0.0.1:{proxy.getsockname()[1]}")
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+    assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr

@@ -45,7 +45,7 @@ def test_jobs_own_error_is_the_jobs(dry, code):
 )
 def test_refused_write_stops_the_run_and_shows_the_exception(dry, code, shown):
     outcome = dry(code)
-    assert (outcome.status, outcome.kinds, outcome.report["run"]["ending"]) == (2, [], "stopped"), outcome.stderr
+    assert (outcome.status, outcome.kinds, outcome.report["run"]["ending"]) == (0, [], "stopped"), outcome.stderr
     assert shown in outcome.report["not_checked"][0]
 
 

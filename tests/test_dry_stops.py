@@ -21,6 +21,10 @@ def train_step(w, x):
 def batch():
     return jax.make_array_from_process_local_data(rows, np.ones((2, 1024), np.float32))
 """
+WAYS = """
+gradient, jitted, mapped = jax.jit(jax.grad(loss)), jax.jit(loss), jax.pmap(train_step.__wrapped__)
+copies = np.ones((2, 1024, 1024), np.float32)
+"""
 TRAINS = """
 for step in itertools.count():
     w = train_step(w, batch())
@@ -31,8 +35,8 @@ for step in itertools.count():
 def dry(workspace):
     needs_jax("0.6.2")
 
-    def run(body, *options):
-        workspace.write("job.py", START + body)
+    def run(body, *options, start=START):
+        workspace.write("job.py", start + body)
         return workspace.run("--dry", "--hosts", 1, "--timeout", 150, *options, "job.py")
 
     return run
@@ -61,17 +65,31 @@ for _ in range(150):
     w, totals = evaluate(w, totals, batch())
     means = update(means, totals)
 """
-        + TRAINS
+        + TRAINS,
+        start=START.replace("jax.grad(loss)(w, x)", "w * loss(w, x)"),  # or only a gradient would count
     )
     assert (outcome.status, outcome.kinds, outcome.report["run"]["ending"]) == (0, [], "stopped"), outcome.stderr
     assert "100 steps of `train_step`" in outcome.report["not_checked"][0]
 
 
+def test_job_that_takes_gradients_is_not_ended_by_a_loop_without_one(dry):
+    outcome = dry(
+        "total, add = batch(), jax.jit(lambda a, b: a + b)\nfor _ in range(150): total = add(total, batch())" + TRAINS
+    )
+    assert "100 steps of `train_step`" in outcome.report["not_checked"][0], outcome.stderr
+
+
 @pytest.mark.parametrize(
-    "step", ["w = w - gradient(w, batch())", "w = jax.device_put(train_step(w, batch()), rows, may_alias=False)"]
+    "step",
+    [
+        "w = w - gradient(w, batch())",
+        "w = w - jax.grad(jitted)(w, batch())",
+        "w = jax.device_put(train_step(w, batch()), rows, may_alias=False)",
+        "copies = mapped(copies, np.ones((2, 4, 1024), np.float32))",
+    ],
 )
 def test_training_is_known_through_other_operations(dry, step):
-    outcome = dry(f"gradient = jax.jit(jax.grad(loss))\nwhile True:\n    {step}")
+    outcome = dry(f"{WAYS}while True:\n    {step}")
     assert (outcome.status, outcome.report["run"]["ending"]) == (0, "stopped"), outcome.stderr
     assert "100 steps" in outcome.report["not_checked"][0]
 
@@ -80,6 +98,12 @@ def test_until_goes_on_through_training_and_then_stops(dry):
     outcome = dry(TRAINS + "    if step == 300:\n        jax.jit(loss)(w, batch())\n        1 / 0", "--until", "loss")
     assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr
     assert "`loss` had been launched" in outcome.report["not_checked"][0]
+
+
+@pytest.mark.parametrize("name", ["mapped", "train_step"])
+def test_until_takes_the_name_that_a_function_is_defined_or_called_by(dry, name):
+    outcome = dry(WAYS + "mapped(copies, copies)\n1 / 0", "--until", name)
+    assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr
 
 
 def test_until_a_function_that_never_comes_does_not_pass(dry):
@@ -94,9 +118,10 @@ def test_loop_that_neither_trains_nor_ends_does_not_pass(dry):
     assert "No training step was seen" in outcome.report["not_checked"][0] and "no fault found" not in outcome.stderr
 
 
-def test_write_after_the_step_ends_a_run_that_passes(dry):
-    outcome = dry("train_step(w, batch())\n__import__('io').FileIO('weights', 'w')")
-    assert (outcome.status, outcome.report["run"]["ending"]) == (0, "stopped"), outcome.stderr
+@pytest.mark.parametrize(("before", "status"), [("train_step(w, batch())", 0), ("", 2)])
+def test_write_that_ends_the_run_passes_only_after_the_step(dry, before, status):
+    outcome = dry(f"{before}\n__import__('io').FileIO('weights', 'w')")
+    assert (outcome.status, outcome.report["run"]["ending"]) == (status, "stopped"), outcome.stderr
 
 
 @pytest.mark.gallery
@@ -119,6 +144,11 @@ def test_program_that_a_zero_has_emptied_is_not_shown_as_real(dry):
     outcome = dry("length = int((w > 0).sum())\njax.jit(loss)(w, np.ones((length, 1024), np.float32))")
     assert (outcome.status, outcome.kinds) == (2, []), outcome.stderr
     assert "`loss` would be compiled for an empty float32[0, 1024]" in outcome.report["problems"][0]
+
+
+def test_array_that_is_empty_anyway_ends_nothing(dry):
+    outcome = dry("print(f'{w.sum():.2f}', float(w.max()))\njax.jit(loss)(w, np.ones((0, 1024), np.float32))")
+    assert (outcome.status, outcome.report["run"]["ending"]) == (0, "finished"), outcome.stderr
 
 
 @pytest.mark.gallery

@@ -94,7 +94,7 @@ AT_IMPORT = {  # each leaves a `value()` that must differ on every host
     "random": ("import random; X = random.Random().random()", True),
     "file": ("import tempfile; X = tempfile.mkdtemp(dir='.')", True),
     "host name": ("import socket; X = socket.gethostname()", True),
-    "uname": ("import os; X = os.uname()[1]", True),
+    "uname": ("import os; X = '%s %s %s %s %s' % os.uname()", True),
     "node": ("import platform; X = platform.system() + platform.node()", True),
     "joins": ("jax.distributed.initialize(); X = jax.process_index()", True),
     "thread": (
@@ -161,6 +161,14 @@ def test_a_real_framework_loads_before_the_fork(workspace):
     pytest.importorskip("numpy", "2.3", reason="older NumPy starts a process as SciPy loads")
     workspace.write("job.py", "import rich.style, psutil, jax, scipy.stats, orbax.checkpoint\nprint('loaded')")
     assert forking_note(workspace.run(*FOUR, "job.py")).endswith("job.py:2")
+
+
+@linux_only
+@pytest.mark.gallery
+@needs("fork")
+def test_hosts_of_a_named_pod_are_forked(workspace):
+    workspace.write("job.py", "import jax\njax.distributed.initialize()")
+    assert forking_note(workspace.run("--pod", "v4-32", "job.py")).endswith("job.py:2")
 
 
 @linux_only

@@ -143,24 +143,30 @@ print("went on")""",
     assert contents(workspace.path / "bucket") == before
 
 
-def test_separate_directories_reach_no_original_and_leave_no_copy(warm):
+def test_separate_directories_reach_no_original_and_leave_no_copy(warm, tmp_path_factory):
     warm.write(".env", "TOKEN=secret")
     warm.write(".git/config", "mine")
+    (elsewhere := tmp_path_factory.mktemp("scratch") / "meta").write_text("mine")
+    (warm.path / "linked").symlink_to(elsewhere.parent)
     (warm.path / "weights").write_bytes(b"\7" * (20 << 20))
     warm.job(
         """
         from jax.experimental.multihost_utils import sync_global_devices
         from prelude import rank
         if rank == 0:
-            open("weights", "r+b").write(b"0"), open(".git/config", "w").write("changed")
+            open("linked/meta", "w").write("changed"), __import__("os").utime(".env")
+            open(__file__.replace("job.py", "weights"), "r+b").write(b"0"), open(".git/config", "w").write("changed")
         sync_global_devices("written")
+        assert open("linked/meta").read() == "changed"
         assert open("weights", "rb").read(1) == (b"\\7" if rank else b"0")
         """
     )
-    outcome = warm.run("--separate-dirs", "--out", "record", "job.py")
+    outcome = warm.run("--separate-dirs", "--out", "record", warm.path / "job.py")
     assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr
     assert ((warm.path / "weights").read_bytes()[0], (warm.path / ".git/config").read_text()) == (7, "mine")
-    assert set(contents(warm.path / "record/directories")) == {"host-0/weights", "host-0/.git/config"}
+    assert elsewhere.read_text() == "mine"
+    kept = {"host-0/weights", "host-0/.git/config", f"shared{elsewhere}"}
+    assert set(contents(warm.path / "record/directories")) == kept
 
 
 @pytest.mark.quick
@@ -189,7 +195,7 @@ def test_folder_too_large_to_copy_is_refused_at_once(tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
     with open("data/shard", "wb") as file:
         file.truncate(100 << 30)
-    with pytest.raises(DeskpodError, match="GiB in data"), separate_dirs.separate_dirs(RecordFolder(tmp_path), 2):
+    with pytest.raises(DeskpodError, match=r"GiB for .*/data"), separate_dirs.separate_dirs(RecordFolder(tmp_path), 2):
         pass
 
 

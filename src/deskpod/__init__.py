@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from deskpod.api import DeskpodError, Finding, Location, Report, run
     from deskpod.host.watching.start import watch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["DeskpodError", "Finding", "Location", "Report", "run", "watch"]
 
 if not TYPE_CHECKING:

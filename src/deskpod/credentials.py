@@ -11,10 +11,13 @@ from collections.abc import Iterable, Sequence
 MASK = "..."
 
 _SECRET_NAME = re.compile(
-    r"(token|secret|passw(or)?d|passphrase|credentials?|authorization|api_?key|(^|_)(auth|pat|pass|pwd|dsn)"
+    r"(token|secret|passw(or)?d|passphrase|credentials?|authorization|api_?key|(^|_)(auth|pat|dsn)|^_*pass|_pwd"
     r"|(access|secret|private|account|auth|license|wandb|hf|openai|comet|neptune)_?key(_id)?)$"
 )
-_OF_A_TOKENIZER = re.compile(r"(bos|eos|pad|unk|sep|cls|mask|start|stop|end|image|special|per|max|num)_token$")
+_PERHAPS_SECRET_NAME = re.compile(r"(key|keys|tokens|pass)$")  # it is one if its value looks the part
+_NO_SECRET_NAME = re.compile(
+    r"(bos|eos|pad|unk|sep|cls|mask|start|stop|end|next|image|special|per|max|num)_token$|^_*no_"
+)
 _VALUE = r"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?:(?:Bearer|Basic) +)?(?P<bare>[^\s"',;&{}\]]+))"""
 # Each only looks ahead for its value, which may hold a setting too, as in `--env=HF_TOKEN=VALUE`.
 _SETTINGS = (
@@ -27,30 +30,40 @@ _BY_ITS_LOOK = (
     re.compile(r"//([^/\s]*)@"),
     re.compile(r"(?i)[?&][\w-]*(?:token|key|signature|sig|credential|password)=([^&\s'\"]+)"),
 )
-_SHORTEST_SECRET = 8  # a shorter value would also be found in text that has nothing to do with it
+_LIKE_A_TOKEN = re.compile(r"(?=\D*\d)(?=.*[A-Za-z])[\w+/=-]{12,}")
+# Such a value would also be found in text that has nothing to do with it. A path only leads to a secret.
+_TOO_COMMON = re.compile(r".{0,7}|[a-z_]{0,11}|[\d.]+|(/|\./|~).*", re.DOTALL)
 
 
-def _is_secret_name(name: str) -> bool:
+def _is_secret(name: str, value: str) -> bool:
     name = re.sub(r"[-.]", "_", name.lower())
-    return bool(_SECRET_NAME.search(name)) and not _OF_A_TOKENIZER.search(name)
+    if _PERHAPS_SECRET_NAME.search(name) and _LIKE_A_TOKEN.fullmatch(value):
+        return True
+    return bool(_SECRET_NAME.search(name)) and not _NO_SECRET_NAME.search(name)
 
 
 def _spans_by_look(text: str) -> list[tuple[int, int]]:
     return [match.span(1) for pattern in _BY_ITS_LOOK for match in pattern.finditer(text)]
 
 
+def _spans_by_name(text: str) -> list[tuple[int, int]]:
+    return [
+        match.span(group)
+        for pattern in _SETTINGS
+        for match in pattern.finditer(text)
+        for group in ("double", "single", "bare")
+        if match[group] and _is_secret(match["name"], match[group])
+    ]
+
+
 def _spans(before: str, word: str) -> list[tuple[int, int]]:
     """Where a word of a command has secrets. It may be a whole script, as after `sh -c`."""
-    if re.fullmatch(r"-[\w.-]+", before) and _is_secret_name(before) and not word.startswith("--"):
+    if re.fullmatch(r"-[\w.-]+|[\w.]+_\w+", before) and _is_secret(before, word) and not word.startswith("--"):
         return [(0, len(word))]
     name, equals, value = word.partition("=")
-    if equals and re.fullmatch(r"[+\w.-]+", name) and _is_secret_name(name) and before != "-c":
+    if equals and re.fullmatch(r"[+\w.-]+", name) and _is_secret(name, value) and before != "-c":
         return [(len(word) - len(value), len(word))]
-    spans = _spans_by_look(word)
-    for match in itertools.chain.from_iterable(pattern.finditer(word) for pattern in _SETTINGS):
-        if _is_secret_name(match["name"]):
-            spans += [match.span(group) for group in ("double", "single", "bare") if match[group]]
-    return spans
+    return _spans_by_look(word) + _spans_by_name(word)
 
 
 def _without(text: str, spans: list[tuple[int, int]]) -> str:
@@ -63,8 +76,9 @@ def _without(text: str, spans: list[tuple[int, int]]) -> str:
 
 
 def without_credentials(text: str) -> str:
-    """For any text, such as a log's line. Names say too little there: `token = next(tokens)` is no secret."""
-    return _without(text, _spans_by_look(text))
+    """For any text, such as a log's line. A name is not enough there: `token = next(tokens)` is no secret."""
+    named = [(start, end) for start, end in _spans_by_name(text) if _LIKE_A_TOKEN.fullmatch(text, start, end)]
+    return _without(text, _spans_by_look(text) + named)
 
 
 def masked_command(words: Sequence[str]) -> list[str]:
@@ -76,7 +90,7 @@ def secrets_in(words: Sequence[str]) -> list[str]:
     found = {
         word[start:end] for before, word in itertools.pairwise(["", *words]) for start, end in _spans(before, word)
     }
-    return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+    return sorted((secret for secret in found if not _TOO_COMMON.fullmatch(secret)), key=len, reverse=True)
 
 
 def masked(text: str, secrets: Iterable[str]) -> str:

@@ -67,6 +67,7 @@ class Host:
     """The latest program that the pod's compiler did not pass."""
 
     placeholder_read: events.PlaceholderRead | None = None
+    size_read: events.PlaceholderRead | None = None
     dry_end: events.DryRunEnded | None = None
     last_miss: events.FileMissed | None = None
     barriers_passed: int = 0
@@ -262,6 +263,7 @@ class History:
                     self.pod_launches[event.program][number] = event
             case events.PlaceholderRead():
                 host.placeholder_read = host.placeholder_read or event
+                host.size_read = event if event.may_be_a_size else host.size_read
             case events.DryRunEnded():
                 host.dry_end = host.dry_end or event
             case events.Idled():

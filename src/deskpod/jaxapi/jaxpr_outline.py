@@ -3,14 +3,18 @@
 `standin.compile_routing` decides by this whether a dry run can afford to run it.
 """
 
+import itertools
 import math
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from jax._src import core
+from jax._src import core, source_info_util
 
 from deskpod.jaxapi.tracebacks import Calls, calls_of
+from deskpod.record import frames
 
+_EQUATIONS_SEARCHED = 64
 _KERNELS = ("pallas_call", "mpmd_map", "core_map")
 
 
@@ -36,14 +40,27 @@ def bytes_of(aval: Any, shape: tuple[int, ...] | None = None) -> int:
     return math.prod(sizes) * int(getattr(aval.dtype, "itemsize", 0))
 
 
-def is_backward(equation: Any) -> bool:
-    """Whether JAX has made this equation for a gradient, by transposing one of the job's."""
-    scopes = equation.source_info.name_stack.stack
-    return any(scope.name == "transpose" and type(scope).__name__ == "Transform" for scope in scopes)
+def _is_backward(name_stack: Any) -> bool:
+    """Whether JAX makes this for a gradient, by transposing what the job has written."""
+    return any(scope.name == "transpose" and type(scope).__name__ == "Transform" for scope in name_stack.stack)
+
+
+def wrapped_function(program: Any) -> str:
+    """The name of the job's function within one of JAX's wrappers, such as `pmap`. Call it as JAX lowers that."""
+    running = {frame.f_code for frame in frames.walk(sys._getframe())}
+    jaxprs = [program]
+    for equation in itertools.islice((each for jaxpr in jaxprs for each in jaxpr.eqns), _EQUATIONS_SEARCHED):
+        jaxprs += core.jaxprs_in_params(equation.params)
+        calls = [code for code, _ in calls_of(equation.source_info.traceback)]
+        for before, code in itertools.pairwise(calls):
+            is_traced = frames.origin_of(before.co_filename) == "jax" and code not in running
+            if is_traced and frames.origin_of(code.co_filename) in ("user", "library"):
+                return code.co_name
+    return ""
 
 
 def outline_of(program: Any) -> Outline:
-    outline = Outline()
+    outline = Outline(has_gradient=_is_backward(source_info_util.current_name_stack()))  # as under `grad` of a `jit`
     work_of: dict[int, float] = {}  # a model's layers share one jaxpr
 
     def sizes(variables: Any) -> int:
@@ -59,7 +76,7 @@ def outline_of(program: Any) -> Outline:
     def visit_equation(equation: Any) -> float:
         name, work = equation.primitive.name, sizes(equation.outvars)
         outline.operations += 1
-        outline.has_gradient = outline.has_gradient or is_backward(equation)
+        outline.has_gradient = outline.has_gradient or _is_backward(equation.source_info.name_stack)
         if name in _KERNELS:
             kernels = outline.interpreted_kernels if equation.params.get("interpret") else outline.kernels
             kernels.append(calls_of(equation.source_info.traceback))

@@ -95,8 +95,12 @@ class Job:
 
     def command_line(self, rank: int) -> list[str]:
         words = [self.fill_in(word, rank) for word in self.words]
-        if self.directories and self.form != "module" and os.path.normpath(words[0]).startswith(os.pardir + os.sep):
-            words[0] = os.path.abspath(words[0])
+        if self.directories and self.form != "module" and os.path.normpath(words[0]).startswith((os.sep, os.pardir)):
+            # A job may write beside its script, so a host runs its own copy if it has one.
+            folder = Path(words[0]).parent.resolve()
+            if folder.is_relative_to(Path.cwd()):
+                folder = self.directory(rank) / folder.relative_to(Path.cwd())
+            words[0] = str(folder / Path(words[0]).name)
         if self.form == "command":
             return words
         return [sys.executable, str(BOOT_FOLDER / "_deskpod_start.py"), *["-m"] * (self.form == "module"), *words]

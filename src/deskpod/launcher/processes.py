@@ -24,7 +24,7 @@ from deskpod.launcher.fork_groups import groups_to_fork, may_share_imports
 from deskpod.launcher.hash_seeds import FEWEST_SEEDS
 from deskpod.launcher.host_environment import host_environment
 from deskpod.launcher.job import Job
-from deskpod.launcher.sandbox import sandbox_for
+from deskpod.launcher.sandbox import dead_proxy, sandbox_for
 from deskpod.launcher.warm_interpreters import WarmInterpreters
 from deskpod.record.cache_files import compiles_folder
 from deskpod.record.layout import RecordFolder, ScratchFolder, write_whole
@@ -92,6 +92,8 @@ class Hosts:
         self._resources.callback(self._close_inlets, self._running)
         job, coordinator_port = self._job, self._reserve_port()
         self._sandbox = self._resources.enter_context(sandbox_for(job, [self._folder.path, self._scratch.path]))
+        is_open = job.dry_hosts and not job.network and not self._sandbox.closes_ports
+        proxy = dead_proxy(self._reserve_port()) if is_open else {}
         for rank in job.hosts:
             spec = HostSpec(
                 rank,
@@ -116,7 +118,7 @@ class Hosts:
                 names_machines=job.pod.is_posed or job.scheduler == "kubernetes",
                 may_drive_ray=not job.is_given_rank and not job.dry_hosts,
             )
-            self._variables[rank] = host_environment(job, spec) | {cleanup.RUN_VARIABLE: self._token}
+            self._variables[rank] = host_environment(job, spec) | proxy | {cleanup.RUN_VARIABLE: self._token}
             self._running.add(rank)
             self._inlets[rank] = [self._pipe((rank, is_error)) for is_error in (False, True)]
         self._publish_variables()

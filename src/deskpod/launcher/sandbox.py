@@ -19,6 +19,7 @@ from deskpod.errors import DeskpodError
 from deskpod.launcher import sandbox_exec
 from deskpod.launcher.job import Job
 from deskpod.standin.dry.network import proxy_ports
+from deskpod.standin.host_spec import LOOPBACK
 
 _SANDBOX_EXEC = "/usr/bin/sandbox-exec"
 
@@ -38,6 +39,14 @@ class Sandbox:
 
     prefix: list[str] = field(default_factory=list)  # of a host's command line
     descriptors: list[int] = field(default_factory=list)  # that the prefix needs
+    closes_ports: bool = False
+
+
+def dead_proxy(port: int) -> dict[str, str]:
+    """Where the system cannot close ports, these send the object stores' clients to one at which nothing listens."""
+    variables = dict.fromkeys(["http_proxy", "https_proxy"], f"http://{LOOPBACK}:{port}")
+    variables["no_proxy"] = f"localhost,{LOOPBACK}"
+    return variables | {name.upper(): value for name, value in variables.items()} | {"no_grpc_proxy": LOOPBACK}
 
 
 def _confined(ruleset: int = -1) -> list[str]:
@@ -89,7 +98,7 @@ def sandbox_for(job: Job, writable: list[Path]) -> Iterator[Sandbox]:
         closed = {*range(_FIRST_UNPRIVILEGED_PORT), *proxy_ports(os.environ | job.variables)}
         ruleset = _ruleset(version, writable, set() if job.network else closed)
         try:
-            yield Sandbox(_confined(ruleset), [ruleset])
+            yield Sandbox(_confined(ruleset), [ruleset], closes_ports=version >= 4)
         finally:
             os.close(ruleset)
     elif os.path.exists(_SANDBOX_EXEC):

@@ -1,10 +1,11 @@
 """Gives each host its own copy of the working directory, as on a pod with no shared disk.
 
-`runs` calls this for `--separate-dirs`. Nothing is linked, since a write would reach the original through a link. The
+`runs` calls this for `--separate-dirs`. No link leads to an original, since a write would reach it that way. The
 copies are temporary, and the record keeps only what the job has written in them.
 """
 
 import contextlib
+import filecmp
 import os
 import shutil
 import tempfile
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from deskpod.errors import DeskpodError
 from deskpod.findings import memory_text
-from deskpod.record.layout import RecordFolder, is_reserved
+from deskpod.record.layout import SHARED, RecordFolder, is_reserved
 from deskpod.record.run_folders import HOME
 
 _LEFT_OUT = (HOME.name, "__pycache__", "node_modules")
@@ -58,67 +59,90 @@ class SeparateDirs:
     def copy(self) -> None:
         try:
             entries = self._list()
-            for host in range(self._hosts):
-                self._copy_for(own_directory(self.path, host), entries)
+            copies = [own_directory(self.path, host) for host in range(self._hosts)]
+            for target in copies:
+                target.mkdir()
+            for path in entries:
+                for target in copies if path.is_relative_to(self._source) else [self.path]:
+                    self._copy(path, target)
             self._copied = {path: _version(path) for path in _files_under(self.path)}
         except OSError as error:
             what = error.filename or self._source
             raise DeskpodError(f"--separate-dirs cannot copy {what}: {error.strerror}") from None
 
     def _list(self) -> list[Path]:
-        """Refuses a folder that is too large, before anything is copied."""
-        entries, sizes = [], Counter[str]()
+        """What lies in the working directory, and what its links lead to. Too much is refused before any copying."""
+        entries: dict[Path, None] = {}
+        sizes, roots = Counter[Path](), sorted(self._source.iterdir())
         about = f"--separate-dirs copies the working directory for each host, and {self._source} holds"
-        for path in self._entries(self._source):
-            entries.append(path)
-            sizes[path.relative_to(self._source).parts[0]] += path.lstat().st_size
-            if len(entries) > _MOST_ENTRIES:
-                raise DeskpodError(f"{about} over {_MOST_ENTRIES:,} files. {_ADVICE}.")
+        for root in roots:
+            for path in (each for each in self._entries(root) if each not in entries):
+                entries[path] = None
+                sizes[root] += path.lstat().st_size * (self._hosts if path.is_relative_to(self._source) else 1)
+                if len(entries) > _MOST_ENTRIES:
+                    raise DeskpodError(f"{about} or links to over {_MOST_ENTRIES:,} files. {_ADVICE}.")
+                if path.is_symlink() and self._is_copied(linked := Path(os.path.realpath(path)), path):
+                    roots += [] if linked in entries or linked.is_relative_to(self._source) else [linked]
         room = min(_MOST_BYTES, shutil.disk_usage(self.path).free // 2)
-        if sizes.total() * self._hosts > room:
+        if sizes.total() > room:
             largest, size = sizes.most_common(1)[0]
             raise DeskpodError(
-                f"{about} {memory_text(sizes.total())}, with {memory_text(size)} in {largest}. "
-                f"{self._hosts} copies may take {memory_text(room)} in {self.path.parent}. {_ADVICE}."
+                f"{about} too much: the copies need {memory_text(sizes.total())}, with {memory_text(size)} for "
+                f"{largest}, and may take {memory_text(room)} in {self.path.parent}. {_ADVICE}."
             )
-        return entries
+        return list(entries)
 
-    def _entries(self, folder: Path) -> Iterator[Path]:
-        for path in sorted(folder.iterdir()):
-            is_ours = path == self.path or (folder == self._record.path and is_reserved(path.name))
-            if path.name in _LEFT_OUT or is_ours:
-                continue
-            if path.is_symlink() or (path.is_file() and os.access(path, os.R_OK)):
-                yield path
-            elif path.is_dir() and os.access(path, os.R_OK | os.X_OK):
-                yield path
-                if not _pointer_to(path):
-                    yield from self._entries(path)
+    def _is_copied(self, linked: Path, link: Path) -> bool:
+        """Whether a link's copy leads to a copy. An environment's Python, or a device, is no data of the job's."""
+        is_python = any((folder / "pyvenv.cfg").exists() for folder in link.parents[:2])
+        is_data = not is_python and (linked.is_file() or linked.is_dir() or not linked.exists())
+        return is_data or linked.is_relative_to(self._source)
 
-    def _copy_for(self, target: Path, entries: list[Path]) -> None:
-        target.mkdir()
-        for path in entries:
-            copy = target / path.relative_to(self._source)
-            if path.is_symlink():
-                linked = Path(os.path.realpath(path))
-                if linked.is_relative_to(self._source):
-                    linked = target / linked.relative_to(self._source)
-                copy.symlink_to(linked)
-            elif not path.is_dir():
-                shutil.copy2(path, copy)
-            elif pointer := _pointer_to(path):
-                name, text = pointer
-                (copy / name).parent.mkdir(parents=True)
-                (copy / name).write_bytes(os.fsencode(text))
-            else:
-                copy.mkdir()
+    def _entries(self, path: Path) -> Iterator[Path]:
+        is_ours = path == self.path or (path.parent == self._record.path and is_reserved(path.name))
+        if path.name in _LEFT_OUT or is_ours:
+            return
+        if path.is_symlink() or (path.is_file() and os.access(path, os.R_OK)):
+            yield path
+        elif path.is_dir() and os.access(path, os.R_OK | os.X_OK):
+            yield path
+            for inner in () if _pointer_to(path) else sorted(path.iterdir()):
+                yield from self._entries(inner)
+
+    def _place_of(self, path: Path, target: Path) -> Path:
+        """What lies outside may be on a disk that the pod shares, so all hosts get one copy of it."""
+        if path.is_relative_to(self._source):
+            own = own_directory(self.path, 0) if target == self.path else target
+            return own / path.relative_to(self._source)
+        return self.path / SHARED / path.relative_to(path.anchor)
+
+    def _copy(self, path: Path, target: Path) -> None:
+        copy = self._place_of(path, target)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink():
+            linked = Path(os.path.realpath(path))
+            copy.symlink_to(self._place_of(linked, target) if self._is_copied(linked, path) else linked)
+        elif not path.is_dir():
+            shutil.copy2(path, copy)
+        elif pointer := _pointer_to(path):
+            name, text = pointer
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy / name).write_bytes(os.fsencode(text))
+        else:
+            copy.mkdir(exist_ok=True)
+
+    def _is_written(self, path: Path) -> bool:
+        if path not in self._copied or _version(path) == self._copied[path]:
+            return path not in self._copied and (path.is_file() or path.is_symlink())
+        top, *inner = path.relative_to(self.path).parts
+        original = Path("/" if top == SHARED else self._source, *inner)
+        return not (original.is_file() and filecmp.cmp(path, original, shallow=False))  # it may only have been touched
 
     def keep_what_was_written(self) -> None:
-        for path in list(_files_under(self.path)):
-            if (path.is_file() or path.is_symlink()) and _version(path) != self._copied.get(path):
-                kept = self._record.directories / path.relative_to(self.path)
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(path, kept)
+        for path in list(filter(self._is_written, _files_under(self.path))):
+            kept = self._record.directories / path.relative_to(self.path)
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, kept)
 
 
 @contextlib.contextmanager

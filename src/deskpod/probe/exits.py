@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from types import FrameType, TracebackType
 from typing import Any
 
-from deskpod.credentials import masked, secrets_in
 from deskpod.probe import handlers
 from deskpod.probe.thread_waits import DeadThreads
 from deskpod.record import frames
@@ -47,11 +46,9 @@ def _message(error: BaseException) -> str:
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return str(int(error.code))  # unittest exits with True
     try:
-        message = str(error)
+        return str(error)[:_LONGEST_MESSAGE]
     except Exception:
         return "(its message cannot be printed)"
-    variables = (f"{name}={value}" for name, value in os.environ.items())
-    return masked(message, secrets_in([*sys.orig_argv, *variables]))[:_LONGEST_MESSAGE]
 
 
 def _lacking(error: BaseException) -> str:

@@ -407,6 +407,8 @@ class PlaceholderRead(Event, tag="placeholder-read"):
     """In a dry run, the job has read its first value that is not real."""
 
     stack: int
+    may_be_a_size: bool = False
+    """Whether it is the first that was not read as a float or as text."""
 
 
 @_event

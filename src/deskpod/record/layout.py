@@ -17,6 +17,7 @@ from deskpod import system
 FORMAT_VERSION = 1
 PART_BYTES = 8 << 20  # a host's events go on in a new file after this many
 LATEST_PARTS = 2  # kept besides the first
+SHARED = "shared"  # beside the hosts' own directories: what their links lead to
 _LONGEST_ADDRESS = 100
 
 _RESERVED = re.compile(r"run\.json(\.new)?|verdict\.json|host-\d+\.((\d+\.)?jsonl|log|reply)|lock")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from deskpod.errors import DeskpodError
 from deskpod.record.digests import is_digest_of
-from deskpod.record.layout import RecordFolder, is_reserved
+from deskpod.record.layout import SHARED, RecordFolder, is_reserved
 from deskpod.record.manifest import Manifest, read_manifest
 from deskpod.record.programs import HEADER
 
@@ -82,6 +82,7 @@ def clear(folder: RecordFolder) -> None:
     if manifest and manifest.directories:
         for host in {*manifest.hosts, *(restart.hosts if restart else ())}:
             shutil.rmtree(folder.written_by(host), ignore_errors=True)
+        shutil.rmtree(folder.directories / SHARED, ignore_errors=True)
         _remove_if_empty(folder.directories)
     _remove_if_empty(folder.blobs)
     _remove_if_empty(folder.programs)

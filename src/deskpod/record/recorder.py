@@ -159,12 +159,19 @@ class Recorder:
         number = self._by_position.get(key)
         if number is None:
             calls = [(frame.f_code, frame.f_lasti) for frame in frames.walk(start)]
-            self._codes.update((id(code), code) for code, _ in calls)
-            number = self._by_position[key] = self.stack_of(reversed(calls))
+            number = self.stack_of(reversed(calls))
         return number
 
     def stack_of(self, calls: Iterable[tuple[CodeType, int]]) -> int:
         """The number of a stack given as code and instruction offsets, outermost first."""
+        calls = list(calls)
+        key = tuple(part for code, instruction in reversed(calls) for part in (id(code), instruction))
+        if key not in self._by_position:  # a model's thousands of arrays are made at a few places
+            self._codes.update((id(code), code) for code, _ in calls)
+            self._by_position[key] = self._describe(calls)
+        return self._by_position[key]
+
+    def _describe(self, calls: list[tuple[CodeType, int]]) -> int:
         kept: list[Frame] = []
         for code, instruction in calls:
             frame = frames.describe(code, instruction)

@@ -6,9 +6,11 @@ Each event is one unbuffered write, made before the step that may block or crash
 import functools
 import json
 import os
+import sys
 import threading
 import time
 
+from deskpod.credentials import masked, secrets_in
 from deskpod.record.digests import digest
 from deskpod.record.events import Event, Launched
 from deskpod.record.layout import LATEST_PARTS, PART_BYTES, RecordFolder, open_private, write_all, write_whole
@@ -25,7 +27,14 @@ def line_of(event: Event) -> bytes:
 
 
 def _encoded(event: Event) -> bytes:
-    return f'["{event.tag}",{_encode(vars(event))}]\n'.encode(errors="replace")
+    return f'["{event.tag}",{masked(_encode(vars(event)), _secrets())}]\n'.encode(errors="replace")
+
+
+@functools.cache
+def _secrets() -> list[str]:
+    """Those of this process's command and variables, as JSON writes them. Jobs put them in errors, paths and names."""
+    variables = (f"{name}={value}" for name, value in os.environ.items())
+    return [_encode(secret)[1:-1] for secret in secrets_in([*sys.orig_argv, *sys.argv, *variables])]
 
 
 @functools.lru_cache(maxsize=256)

@@ -100,9 +100,9 @@ def _unreached(run: History) -> Iterator[str]:
     """Says so if a dry run has ended before the part of the job that it was for."""
     until, stopped = run.manifest.until, [(host, host.dry_end) for host in run.hosts.values() if host.dry_end]
     for host, end in stopped:
-        if end.is_for_a_zero and host.placeholder_read:
-            read = places.position(run, host.stack(host.placeholder_read.stack))
-            yield f"{_dry_stop(run, host)}. The first was read at {read}; give the job that size in another way"
+        if end.is_for_a_zero and host.size_read:
+            read = places.position(run, host.stack(host.size_read.stack))
+            yield f"{_dry_stop(run, host)}. If the size comes from {read}, give it to the job in another way"
             return
     early = [host for host, end in stopped if end.is_too_early]
     if early and (not until or len(early) == len(stopped)):  # the job may launch that function on some hosts only

@@ -85,7 +85,9 @@ class Planner:
         plan = program.note = Plan(program, runs=not self._dry or is_small)
         if self._dry and self._recorder.active:
             self._dry.lowering(program)
-            plan.traits = Traits(program.function, bool(program.defined_at), outline.has_gradient, program.results)
+            plan.traits = Traits(program.wrapped or program.function, outline.has_gradient, program.results)
+            plan.traits.is_wrapped = bool(program.wrapped)
+            plan.traits.is_users = bool(program.defined_at or program.wrapped)
         if self._pod and self._recorder.active and self._is_for_pod(program):
             plan.for_pod = self._pod.lower(program)
         if plan.for_pod is None or not self._dry:

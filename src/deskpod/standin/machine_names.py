@@ -8,63 +8,41 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
 from deskpod import system
 from deskpod.import_isolation import after_import
 from deskpod.pods import Pod
+from deskpod.record import frames
 from deskpod.standin.host_spec import LOOPBACK
-from deskpod.stdlib_patching import Replaced, replace_in_os, wrap
+from deskpod.stdlib_patching import Replaced, hear_before, replace_in_os
 
 
-class _LateUname:
-    """What `uname` gives in a template. JAX asks for the system and the processor as it loads, which must not fork."""
+def _drops_the_name(frame: FrameType) -> bool:
+    """Whether the code that has just called `uname` takes only the system or the processor from it.
 
-    def __init__(self, early: Any, late: Callable[[], Any]) -> None:
-        self._early, self._late = early, late
-
-    def __getattr__(self, name: str) -> Any:
-        is_alike = name in ("sysname", "system", "release", "version", "machine", "processor")
-        return getattr(self._early if is_alike else self._late(), name)
-
-    def __getitem__(self, index: Any) -> Any:
-        return (self._early if index in (0, 2, 3, 4, -1) else self._late())[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(tuple(self._early if _drops_second_item(sys._getframe(1)) else self._late()))
-
-    def __len__(self) -> int:
-        return len(self._early)
-
-    def __eq__(self, other: object) -> bool:
-        return bool(self._late() == other)
-
-    def __hash__(self) -> int:
-        return hash(self._late())
-
-    def __repr__(self) -> str:
-        return repr(self._late())
-
-    def __reduce__(self) -> Any:
-        return self._late().__reduce__()
-
-
-def _drops_second_item(frame: FrameType) -> bool:
-    """Whether a function is unpacking a sequence, and never reads the variable for its second item, as NumPy does."""
+    JAX and NumPy do that as they load, and a fork so early would share nothing.
+    """
     import dis
 
     def variables(instruction: dis.Instruction) -> tuple[object, ...]:
         return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
 
     instructions = list(dis.get_instructions(frame.f_code))
-    current, *following = (each for each in instructions if each.offset >= frame.f_lasti)
-    stores = itertools.takewhile(lambda each: each.opname.startswith("STORE_FAST"), following)
+    use, *rest = (each for each in instructions if each.offset > frame.f_lasti)
+    if use.opname == "LOAD_ATTR":
+        return use.argval in ("sysname", "system", "release", "version", "machine", "processor")
+    if use.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        return use.argval in (0, 2, 3, 4, -1) and rest[0].opname in ("BINARY_SUBSCR", "BINARY_OP")
+    stores = itertools.takewhile(lambda each: each.opname.startswith(("STORE_FAST", "POP_TOP")), rest)
     stored = [name for each in stores for name in variables(each)]
-    if current.opname != "UNPACK_SEQUENCE" or len(stored) < 2:
+    if use.opname != "UNPACK_SEQUENCE" or len(stored) < 2:
         return False
-    return not any("LOAD" in each.opname and stored[1] in variables(each) for each in instructions)
+    return stored[1] is None or not any(
+        "LOAD_FAST" in each.opname and stored[1] in variables(each) for each in instructions
+    )
 
 
 class MachineNames:
@@ -82,34 +60,26 @@ class MachineNames:
 
     def fork_when_asked(self, fork: Callable[[], object]) -> None:
         self._fork = fork
-        after_import("platform", lambda platform: wrap(platform, "uname", self._platform_uname))
+        after_import("platform", lambda platform: hear_before(platform, "uname", self._before_uname))
 
     def _own_name(self) -> str:
         if self._fork:
             self._fork()
         return self._name
 
-    def _named(self, ask: Callable[[], Any]) -> Any:
-        self._own_name()
-        return ask()
-
-    def _platform_uname(self, original: Callable[[], Any]) -> Any:
-        if not (fork := self._fork):
-            return original()
-        self._fork = None
-        try:
-            early = original()
-        finally:
-            self._fork = fork
-        return _LateUname(early, functools.partial(self._named, original))
+    def _before_uname(self) -> None:
+        if self._fork:
+            caller = next(each for each in frames.walk(sys._getframe()) if frames.origin_of(each.f_code.co_filename))
+            is_passed_on = caller.f_code.co_name == "uname" and caller.f_globals.get("__name__") == "platform"
+            if not is_passed_on and not _drops_the_name(caller):
+                self._fork()
 
     def install(self) -> None:
         replace_in_os({"uname": self._uname})
         after_import("socket", self._patch_socket)
 
-    def _uname(self, original: Callable[[], os.uname_result]) -> Any:
-        if self._fork:
-            return _LateUname(original(), functools.partial(self._named, lambda: self._uname(original)))
+    def _uname(self, original: Callable[[], os.uname_result]) -> os.uname_result:
+        self._before_uname()
         system_name, _, *rest = original()
         return os.uname_result((system_name, self._name, *rest))
 

@@ -17,7 +17,7 @@ from jax._src.interpreters import mlir
 from deskpod.jaxapi import hooks
 from deskpod.jaxapi.intercept import platform
 from deskpod.jaxapi.intercept.patching import intercept
-from deskpod.jaxapi.jaxpr_outline import Outline, outline_of
+from deskpod.jaxapi.jaxpr_outline import Outline, outline_of, wrapped_function
 from deskpod.jaxapi.jaxpr_results import Results, results_of
 from deskpod.jaxapi.patching import Function, installs
 from deskpod.jaxapi.signatures import function_of
@@ -71,6 +71,10 @@ class Lowering:
     @functools.cached_property
     def results(self) -> Results:
         return results_of(self._jaxpr)
+
+    @functools.cached_property
+    def wrapped(self) -> str:
+        return "" if self.defined_at else wrapped_function(self._jaxpr)
 
     def for_cpu(self) -> Lowered:
         return Lowered(self._lower())

@@ -16,6 +16,7 @@ from deskpod.record.events import DryRunEnded, Raised
 from deskpod.record.own_faults import is_raised_by_user
 from deskpod.record.recorder import Recorder, in_background
 from deskpod.standin.dry.blame import Blame
+from deskpod.standin.dry.job_source import may_have_a_step
 from deskpod.standin.dry.network import NO_NETWORK
 from deskpod.standin.dry.overlay import Overlay
 from deskpod.standin.host_spec import HostSpec
@@ -45,7 +46,8 @@ class EarlyStop:
             with contextlib.suppress(Exception):
                 stream.flush()
         place = self._recorder.stack() if stack is None else stack
-        self._recorder.write(DryRunEnded(why, place, not self.has_seen_enough, is_for_a_zero))
+        is_too_early = not self.has_seen_enough and bool(self._spec.until or self._spec.compile or may_have_a_step())
+        self._recorder.write(DryRunEnded(why, place, is_too_early, is_for_a_zero))
         self._spec.scratch.idle_mark(self._spec.rank).touch()
         while True:
             time.sleep(3600)

@@ -16,12 +16,15 @@ from deskpod.jaxapi.intercept.execution import Call
 from deskpod.jaxapi.intercept.lowering import Lowering
 from deskpod.jaxapi.jaxpr_results import Results
 from deskpod.jaxapi.observe import cluster, waiting
+from deskpod.record import frames
 from deskpod.record.events import PlaceholderRead
 from deskpod.record.recorder import Recorder, in_background
 from deskpod.standin.compile_routing import Plan
 from deskpod.standin.dry.early_stop import EarlyStop
 from deskpod.standin.dry.loops import Loops
 from deskpod.standin.host_spec import HostSpec
+
+_FOR_A_LOG = ("__float__", "__format__", "__str__", "__repr__")  # the ways in which a job reads its loss
 
 
 class _Thread(threading.local):
@@ -44,7 +47,7 @@ class DryRunner:
         self._spec, self._recorder, self._early_stop = spec, recorder, early_stop
         self._exchanges = itertools.count()
         self._thread = _Thread()
-        self._has_read = False
+        self._has_read = self._has_read_a_size = False
         self._loops = Loops(spec.until)
         self._empty_anyway: set[str] = set()
 
@@ -79,15 +82,20 @@ class DryRunner:
 
     def lowering(self, program: Lowering) -> None:
         """Stops at a function that the job compiles for an empty array, if a placeholder's zero may have emptied it."""
-        if not self._has_read:
+        if not self._has_read_a_size:
             self._empty_anyway |= program.outline.empty
-        elif program.defined_at and (emptied := program.outline.empty - self._empty_anyway):
+        elif (program.defined_at or program.wrapped) and (emptied := program.outline.empty - self._empty_anyway):
             self._early_stop.has_seen_enough = False
-            why = f"`{program.function}` would be compiled for an empty {min(emptied)}, after the job had read a zero"
-            self._early_stop.end(f"{why} that is not real", is_for_a_zero=True)
+            why = f"`{program.wrapped or program.function}` would be compiled for an empty {min(emptied)}"
+            self._early_stop.end(f"{why}, after the job had read a zero that is not real", is_for_a_zero=True)
 
     def _read(self) -> None:
-        if not self._has_read and not self._thread.is_unheard:
+        if self._thread.is_unheard:
+            return
+        if not self._has_read_a_size and not any(frame.f_code.co_name in _FOR_A_LOG for frame in frames.inside_jax()):
+            self._has_read_a_size = True
+            self._recorder.write(PlaceholderRead(self._recorder.stack(), may_be_a_size=True))
+        if not self._has_read:
             self._has_read = True
             self._recorder.write(PlaceholderRead(self._recorder.stack()))
 

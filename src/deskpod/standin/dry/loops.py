@@ -4,12 +4,17 @@ A loop trains if a function's results come back as its inputs, changed, and are 
 Only launches count and never the clock, so a busy machine stops at the same step. `launches` calls this, in a host.
 """
 
+import linecache
+import re
+import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from deskpod.jaxapi import host_values
 from deskpod.jaxapi.jaxpr_results import Results
+from deskpod.record import frames
+from deskpod.standin.dry.job_source import takes_gradients
 
 _ORIGIN = "_deskpod_origin"  # an attribute of arrays
 
@@ -25,9 +30,10 @@ class Traits:
     """What matters of a program here."""
 
     function: str = ""
-    is_users: bool = False
     has_gradient: bool = False
     results: Results = field(default_factory=Results)
+    is_users: bool = False  # and not one of JAX's own operations
+    is_wrapped: bool = False  # as by `pmap`
     can_end_the_run: bool = True
     """Not so for a host's own preparing of data, whose loops are left to go on."""
 
@@ -92,8 +98,8 @@ class Loops:
         call.inputs = origins or [None]
         self._pass_on(call, program.results, origins, outputs)
         self.has_trained = self.has_trained or (program.has_gradient and program.can_end_the_run)
-        if self._until and program.function == self._until:
-            return Stop(f"`{program.function}` had been launched", True)
+        if self._until and not call.repeats and (program.function == self._until or self._is_called_so(program)):
+            return Stop(f"`{self._until}` had been launched", True)
         is_cheap = len(inputs) <= _FEW_ARRAYS and not self._is_fed
         if not self._until and call.steps >= (_CHEAP_STEPS if is_cheap else _STEPS):
             return Stop(
@@ -102,6 +108,16 @@ class Loops:
         if call.repeats >= _MOST_REPEATS:
             return Stop(f"it had launched `{program.function}` {call.repeats:,} times with nothing new", False)
         return None
+
+    def _is_called_so(self, program: Traits) -> bool:
+        """Whether the job's line calls it by the name that `--until` gives, as after `step = jax.jit(lambda ...)`."""
+        callers = (each for each in frames.walk(sys._getframe()) if frames.origin_of(each.f_code.co_filename) == "user")
+        caller = next(callers, None)
+        if not program.is_users or not caller or not (place := frames.describe(caller.f_code, caller.f_lasti)):
+            return False
+        call = linecache.getline(place.file, place.line).encode()[place.column :].decode(errors="replace")
+        before = r"[\w.]*?" if place.end_line else ".*"  # Python 3.10 gives only the line
+        return re.match(rf"{before}\b{re.escape(self._until)}\(", call) is not None
 
     def _start_counting(self) -> None:
         for call in self._repeated:
@@ -119,7 +135,8 @@ class Loops:
             if origin is None:
                 continue
             # `pmap` and `device_put` wrap a result in a new array, whose origin is then lost.
-            is_rewrapped = not origin.calls and program.has_gradient and _type_of(value) in call.result_types
+            is_rewrapped = not origin.calls and _type_of(value) in call.result_types
+            is_rewrapped = is_rewrapped and (program.has_gradient or program.is_wrapped)
             if origin is earlier:
                 fixed += value.nbytes
             elif is_rewrapped or (origin.calls & call.bit and (program.has_gradient or not origin.is_filled)):
@@ -127,7 +144,11 @@ class Loops:
         self._fixed_bytes = max(self._fixed_bytes, fixed)
         self._repeated.add(call)
         call.repeats += 1
-        if program.is_users and carried > (0 if program.has_gradient else self._fixed_bytes):
+        if program.has_gradient:
+            is_step = carried > 0
+        else:
+            is_step = program.is_users and carried > self._fixed_bytes and (self.has_trained or not takes_gradients())
+        if is_step:
             call.steps += 1
             self.has_trained = True
 
