@@ -123,3 +123,17 @@ def test_exception_that_is_dropped_at_every_step_hides_no_other(warm):
         """
     )
     assert any("FileNotFoundError" in finding["summary"] for finding in warm.run("job.py").report["findings"])
+
+
+def test_recompile_under_a_tree_map_is_said_to_be_held_back(warm):
+    warm.job(
+        """
+        from prelude import jax, np, x
+        double = jax.jit(lambda leaf: 2 * leaf)
+        for length in range(1, 13):
+            jax.tree.map(double, [np.ones(length)])
+            float(x.sum())
+        """
+    )
+    outcome = warm.run("job.py")
+    assert outcome.kinds == [] and any("recompile at job.py:4" in what for what in outcome.report["not_checked"])

@@ -32,6 +32,7 @@ class _Site:
     first: CompileBegan
     stack: Stack
     compiles: Counter[int] = field(default_factory=Counter)
+    epochs: set[int] = field(default_factory=set)  # in which it has compiled
     launches: Counter[int] = field(default_factory=Counter)  # known only for programs that span hosts
     milliseconds: Counter[int] = field(default_factory=Counter)
     operands: dict[int, list[list[Operand]]] = field(default_factory=dict)
@@ -55,6 +56,7 @@ class RecompileCheck(Check):
                 site.compiles[host] += 1
                 if site.compiles[host] <= _COMPILES_COMPARED:
                     site.operands.setdefault(host, []).append(event.operands)
+                    site.epochs.add(state.epoch)
                 self._compiling[host] = site
             case CompileEnded() if host in self._compiling:
                 self._compiling.pop(host).milliseconds[host] += round(1000 * event.seconds)
@@ -76,9 +78,22 @@ class RecompileCheck(Check):
         reported: set[str] = set()
         for site in sorted(self._sites.values(), key=lambda site: -max(site.milliseconds.values(), default=0)):
             position = places.position(self.run, site.stack)
-            if position not in reported and (hosts := _recompiling_hosts(site)) and not self._is_test_case(site):
+            hosts = _recompiling_hosts(site)
+            if hosts and position not in reported and not _excuse(site) and not self._is_test_case(site):
                 reported.add(position)
                 yield self._explain(site, hosts)
+
+    def unchecked(self) -> Iterable[str]:
+        """A loop over a model's leaves is over before the job's steps begin, and these have gone on between them."""
+        held_back = {
+            places.position(self.run, site.stack): excuse
+            for site in self._sites.values()
+            if len(site.epochs) >= _FEWEST_COMPILES and _recompiling_hosts(site) and (excuse := _excuse(site))
+        }
+        return [
+            f"recompile at {place}: a function compiles between many steps, but {why}"
+            for place, why in held_back.items()
+        ]
 
     def _is_test_case(self, site: _Site) -> bool:
         """Each case of a parametrised test comes by the same stack, and the loop is the test runner's."""
@@ -119,23 +134,23 @@ class RecompileCheck(Check):
 
 
 def _recompiling_hosts(site: _Site) -> list[int]:
-    if max(site.compiles.values()) < _FEWEST_COMPILES:
-        return []
-    frames = site.stack.frames
-    # One function mapped over a model's leaves meets each shape once, which is no fault.
-    if any(frame.origin == "jax" and frame.file.endswith(("tree.py", "tree_util.py")) for frame in frames):
-        return []
-    _, aspect, values = _what_changes(max(site.operands.values(), key=len))
-    is_shape = aspect == "shape" or (aspect == "static value" and values[0].startswith("("))
-    if is_shape and len({value.count(",") for value in values}) > 1:  # matrices and vectors: a loop over leaves
-        return []
-    is_from_users_line = [frame.origin for frame in frames if frame.origin != "jax"][-1:] == ["user"]
-    is_users_function = site.first.defined_at and origin_by_path(site.first.defined_at) == "user"
-    if not is_from_users_line and not is_users_function:
-        return []
     fewest = _FEWEST_COMPILES if site.first.defined_at else _FEWEST_COMPILES_OF_AN_OPERATION
     # Buckets are each used many times.
     return [host for host, count in sorted(site.compiles.items()) if count >= max(fewest, site.launches[host] / 3)]
+
+
+def _excuse(site: _Site) -> str:
+    """Why many compiles may be no fault: one function that is mapped over a model's leaves meets each shape once."""
+    frames = site.stack.frames
+    if any(frame.origin == "jax" and frame.file.endswith(("tree.py", "tree_util.py")) for frame in frames):
+        return "it is mapped over a pytree"
+    _, aspect, values = _what_changes(max(site.operands.values(), key=len))
+    is_shape = aspect == "shape" or (aspect == "static value" and values[0].startswith("("))
+    if is_shape and len({value.count(",") for value in values}) > 1:
+        return "its shapes have several ranks, as a model's leaves do"
+    is_from_users_line = [frame.origin for frame in frames if frame.origin != "jax"][-1:] == ["user"]
+    is_users_function = site.first.defined_at and origin_by_path(site.first.defined_at) == "user"
+    return "" if is_from_users_line or is_users_function else "it is a library's own"
 
 
 def _what_changes(history: list[list[Operand]]) -> tuple[str, str, list[str]]:

@@ -110,9 +110,10 @@ class Recorder:
             return
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             why = f"{error.strerror}, for deskpod's temporary files. Set TMPDIR to a folder with more room"
+            traceback = ""
         else:
-            why = own_fault(f"it raised {error!r:.200}")
-        self.write(NotChecked(f"{checks}. {why}", blind, was_asked_for, traceback_of(error)))
+            why, traceback = own_fault(f"it raised {error!r:.200}"), traceback_of(error)
+        self.write(NotChecked(f"{checks}. {why}", blind, was_asked_for, traceback))
 
     def intervened(self, what: str) -> None:
         if self._is_news(what):

@@ -226,7 +226,7 @@ def beyond_this_run(run: History, has_failed: bool) -> Iterator[str]:
         yield _dry_stop(run, dry_ends[0])
     if manifest.numbers and manifest.ending not in ("finished", "drilled") and not run.numbers_judged:
         yield "the job's numbers, which are judged when it finishes"
-    elif run.numbers_judged and not run.numbers_judged.replays:
+    elif manifest.ending != "finished" and run.numbers_judged and not run.numbers_judged.replays:
         yield NO_REPLAY
     if manifest.dry_hosts:
         yield "values, and so replica-mismatch, duplicate-data and callbacks: a dry run has no real ones"
