@@ -218,8 +218,11 @@ class Source:
             used = {name for name, _ in _variables(statement.value)}
             return any(ast.unparse(part) in used for target in statement.targets for part in ast.walk(target))
         call = statement.value if isinstance(statement, ast.Expr) else None
-        is_method = isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and node in (call, statement)
-        return is_method or isinstance(statement, ast.AugAssign)
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and node in (call, statement):
+            imports = (each for each in self.nodes() if isinstance(each, ast.Import))
+            modules = {alias.asname or alias.name for each in imports for alias in each.names}
+            return ast.unparse(call.func).partition(".")[0] not in modules  # `np.save(...)` is no method
+        return isinstance(statement, ast.AugAssign)
 
     def is_in_loop(self, frame: Frame) -> bool:
         node = self.node_at(frame)

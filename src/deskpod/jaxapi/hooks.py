@@ -424,6 +424,7 @@ TRANSFERS = Hook(
         Names("dispatch.py", "batched_copy_array_to_devices_with_sharding _internal_device_list", since="0.7.0"),
         Names("core.py", "update_aval_with_sharding", since="0.7.0"),
     ),
+    needs=(BACKEND,),
 )
 ATTENTION = Hook(
     "attention",
