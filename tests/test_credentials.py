@@ -50,7 +50,15 @@ def test_a_logs_line_keeps_its_code_and_its_paths():
     line = "train.py --api-key {} token = next(tokens) secret=config.secret"
     assert without_credentials(line.format(SECRET)) == line.format("...")
     assert (
-        secrets_in(["--auth", "kerberos", "PWD=/home/me/project", "GOOGLE_APPLICATION_CREDENTIALS=/keys/account.json"])
+        secrets_in(
+            [
+                "--auth",
+                "kerberos",
+                "ssh://student42@cluster",
+                "PWD=/home/me/project",
+                "GOOGLE_APPLICATION_CREDENTIALS=/keys/account.json",
+            ]
+        )
         == []
     )
 

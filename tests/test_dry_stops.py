@@ -94,6 +94,19 @@ def test_training_is_known_through_other_operations(dry, step):
     assert "100 steps" in outcome.report["not_checked"][0]
 
 
+def test_training_is_known_by_a_ref_that_it_changes(dry):
+    needs_jax("0.8")
+    outcome = dry(
+        """
+ref = jax.new_ref(w)
+step = jax.jit(lambda ref, x: jax.ref.set(ref, ..., train_step(ref[...], x)))
+while True:
+    step(ref, batch())
+"""
+    )
+    assert (outcome.status, "100 steps" in outcome.report["not_checked"][0]) == (0, True), outcome.stderr
+
+
 def test_until_goes_on_through_training_and_then_stops(dry):
     outcome = dry(TRAINS + "    if step == 300:\n        jax.jit(loss)(w, batch())\n        1 / 0", "--until", "loss")
     assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr

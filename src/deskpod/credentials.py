@@ -33,6 +33,7 @@ _BY_ITS_LOOK = (
 _LIKE_A_TOKEN = re.compile(r"(?=\D*\d)(?=.*[A-Za-z])[\w+/=-]{12,}")
 # Such a value would also be found in text that has nothing to do with it. A path only leads to a secret.
 _TOO_COMMON = re.compile(r".{0,7}|[a-z_]{0,11}|[\d.]+|(/|\./|~).*", re.DOTALL)
+_ACCOUNT = re.compile(r"(?<=//)[^/:@]{1,19}@")  # a name alone in a URL, which is also in the user's paths
 
 
 def _is_secret(name: str, value: str) -> bool:
@@ -87,9 +88,11 @@ def masked_command(words: Sequence[str]) -> list[str]:
 
 def secrets_in(words: Sequence[str]) -> list[str]:
     """A command's secrets, the longest first, for `masked` to find where the job repeats them."""
-    found = {
-        word[start:end] for before, word in itertools.pairwise(["", *words]) for start, end in _spans(before, word)
-    }
+    found = set()
+    for before, word in itertools.pairwise(["", *words]):
+        for start, end in _spans(before, word):
+            if not _ACCOUNT.match(word, start):
+                found.add(word[start:end])
     return sorted((secret for secret in found if not _TOO_COMMON.fullmatch(secret)), key=len, reverse=True)
 
 

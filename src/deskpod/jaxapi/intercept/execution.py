@@ -31,6 +31,10 @@ class Call:
     _runner: Any
     _unloaded: Any
 
+    @property
+    def changes_refs(self) -> bool:
+        return bool(self._unloaded.mut)
+
     def pretend(self, donated: Sequence[bool], known: Mapping[int, Any]) -> list[Any]:
         """Does to the inputs what running would, and gives placeholders for all results but the `known`."""
         unloaded = self._unloaded

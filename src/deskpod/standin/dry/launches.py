@@ -73,6 +73,7 @@ class DryRunner:
 
     def _follow_loops(self, call: Call, plan: Plan, outputs: Any) -> None:
         plan.traits.can_end_the_run = call.spans_hosts or self._spec.pod.hosts == 1
+        plan.traits.changes_refs = call.changes_refs
         if any(isinstance(value, np.ndarray) and value.ndim for value in call.inputs):
             self._loops.feed()
         stop = self._loops.launched((call.key, self._recorder.stack()), plan.traits, call.inputs, outputs)

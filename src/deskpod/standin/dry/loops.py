@@ -34,6 +34,7 @@ class Traits:
     results: Results = field(default_factory=Results)
     is_users: bool = False  # and not one of JAX's own operations
     is_wrapped: bool = False  # as by `pmap`
+    changes_refs: bool = False  # whose new content is no result
     can_end_the_run: bool = True
     """Not so for a host's own preparing of data, whose loops are left to go on."""
 
@@ -106,7 +107,8 @@ class Loops:
                 f"its loop only repeated programs already seen, for {call.steps:,} steps of `{program.function}`", True
             )
         if call.repeats >= _MOST_REPEATS:
-            return Stop(f"it had launched `{program.function}` {call.repeats:,} times with nothing new", False)
+            why = f"it had launched `{program.function}` {call.repeats:,} times with nothing new"
+            return Stop(why, self.has_trained and not self._until)
         return None
 
     def _is_called_so(self, program: Traits) -> bool:
@@ -145,7 +147,7 @@ class Loops:
         self._repeated.add(call)
         call.repeats += 1
         if program.has_gradient:
-            is_step = carried > 0
+            is_step = carried > 0 or program.changes_refs
         else:
             is_step = program.is_users and carried > self._fixed_bytes and (self.has_trained or not takes_gradients())
         if is_step:
