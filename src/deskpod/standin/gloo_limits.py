@@ -7,6 +7,7 @@ With more than about 33 launches in flight, JAX 0.10 deadlocks. So every few lau
 Before 0.6.2 two are enough, since a collective blocks its threads. There each launch waits for the one before it.
 """
 
+import contextlib
 import functools
 import mmap
 import os
@@ -15,7 +16,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from deskpod.jaxapi import hooks, host_values
-from deskpod.jaxapi.observe import launches, waiting
+from deskpod.jaxapi.observe import cluster, launches, waiting
 from deskpod.jaxapi.observe.launches import Program
 from deskpod.jaxapi.patching import installs
 from deskpod.jaxapi.targets import is_reached
@@ -53,10 +54,7 @@ class _Pacer(launches.Listener):
         return board
 
     def before_launch(self, program: Program, inputs: Sequence[Any] | None) -> None:
-        if self._previous is not None:
-            previous, self._previous = self._previous, None
-            with as_the_job():
-                host_values.wait_for_any(previous)
+        self._wait_for_previous()
         if not program.collectives or self._rank not in program.hosts:  # a host may call what it has no part in
             return
         peers = [host for host in program.hosts if host != self._rank]
@@ -65,6 +63,17 @@ class _Pacer(launches.Listener):
         if not program.launches:
             for peer in peers:
                 self._wait_for(peer)
+
+    def _wait_for_previous(self) -> None:
+        if self._previous is not None:
+            previous, self._previous = self._previous, None
+            with as_the_job():
+                host_values.wait_for_any(previous)
+
+    def before_shutdown(self) -> None:
+        """The job may have read one device's result while another still connects, through the service that now ends."""
+        with contextlib.suppress(RuntimeError):  # a failure is for the job to read, or not
+            self._wait_for_previous()
 
     def _wait_for(self, peer: int) -> None:
         needed = self._launch_counts[self._rank * self._hosts + peer]
@@ -97,5 +106,6 @@ class _Pacer(launches.Listener):
 def pace_launches(spec: HostSpec, recorder: Recorder) -> None:
     pacer = _Pacer(spec)
     launches.subscribe(pacer)
+    cluster.observe_shutdown(pacer.before_shutdown)
     waiting.observe_service_waits(pacer.waits_in_service)
     recorder.intervened(f"a collective's first launch waits for its peers, with at most {_IN_FLIGHT} in flight")
