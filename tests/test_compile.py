@@ -316,9 +316,11 @@ def test_worker_that_the_system_kills_is_no_compiler_bug(warm, monkeypatch):
 
 
 @pytest.mark.gallery
-@pytest.mark.parametrize("fraction", ["", "0.5"])
-def test_default_pool_may_take_the_card_from_jax_0_12_1(warm, fraction):
+@pytest.mark.parametrize(
+    ("setting", "share"), [("ALLOCATOR=bfc", None), ("MEM_FRACTION=0.5", 0.5), ("PREALLOCATE=false", 0.75)]
+)
+def test_default_pool_may_take_the_card_from_jax_0_12_1(warm, setting, share):
     warm.write("job.py", "import jax\nprint(jax.local_devices()[0].memory_stats()['bytes_limit'])")
-    outcome = warm.run("--pod", "h100-8", "--env", f"XLA_PYTHON_CLIENT_MEM_FRACTION={fraction}", "job.py")
-    share = float(fraction or (1 if Version("0.12.1") <= JAX else 0.75))
+    outcome = warm.run("--pod", "h100-8", "--env", f"XLA_PYTHON_CLIENT_{setting}", "job.py")
+    share = share or (1 if Version("0.12.1") <= JAX else 0.75)
     assert outcome.stdout == f"[0] {int(find_pod('h100-8').memory * share)}\n", outcome.stderr

@@ -421,7 +421,8 @@ TRANSFERS = Hook(
         "put": Target(_since("0.7.0", _PUT), "x device"),
     },
     names=(
-        Names("dispatch.py", "batched_copy_array_to_devices_with_sharding _internal_device_list", since="0.7.0"),
+        Names("dispatch.py", "batched_copy_array_to_devices_with_sharding", since="0.7.0"),
+        Names("sharding.py", "_internal_device_list", since="0.7.0"),
         Names("core.py", "update_aval_with_sharding", since="0.7.0"),
     ),
     needs=(BACKEND,),

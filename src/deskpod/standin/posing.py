@@ -31,7 +31,9 @@ def memory_limit(pod: Pod) -> int:
     if pod.platform != "gpu" or allocator == "platform":
         return pod.memory
     given = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
-    if not given and allocator in ("default", "bfc") and is_reached(_POOL_GROWS_FROM):
+    is_preallocated = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0")
+    can_grow = is_preallocated and allocator in ("default", "bfc")  # by XLA's allocator_config.h
+    if not given and can_grow and is_reached(_POOL_GROWS_FROM):
         return pod.memory
     try:
         return int(pod.memory * float(given or _GPU_MEMORY_FRACTION))

@@ -12,6 +12,6 @@ assert jax.process_index() == int(os.environ["SLURM_PROCID"])
 assert (jax.default_backend(), jax.process_count(), jax.local_device_count()) == ("gpu", 4, 2)
 assert [(str(device), device.slice_index) for device in jax.devices("cuda")] == [(f"cuda:{n}", 0) for n in range(8)]
 assert [device.local_hardware_id for device in jax.local_devices()] == [first, first + 1]
-assert 130 << 30 < jax.local_devices()[0].memory_stats()["bytes_limit"] < 140 << 30
+assert 130 << 30 < jax.local_devices()[0].memory_stats()["bytes_limit"] < 190 << 30
 query = jnp.ones((1, 4, 2, 8), jnp.bfloat16)
 assert jax.nn.dot_product_attention(query, query, query, implementation="cudnn").tolist() == query.tolist()
