@@ -331,6 +331,42 @@ def test_length_that_a_mesh_does_not_divide(warm):
     assert "`shards` is meant to be 1" in finding["fix"], finding["text"]
 
 
+def test_length_that_is_fixed_beside_one_that_follows_the_pod(warm):
+    finding = found(
+        warm,
+        """
+        def per_device(values):
+            return values.reshape(jax.local_device_count(), -1)  # <- behind
+
+        def squares(values):
+            flat = values.reshape(1, -1)  # <- behind
+            return {"squares": flat**2}
+
+        weights = per_device(np.ones(12))
+        for name, values in squares(weights).items():
+            np.einsum("ds,ds->", values, weights)
+        """,
+    )
+    assert "follows jax.local_device_count() at line 6, and the 1 from line 9 does not" in finding["fix"]
+
+
+def test_length_is_followed_through_a_librarys_object(warm):
+    finding = found(
+        warm,
+        """
+        import functools
+
+        def loader(batch_size):
+            make = functools.partial(np.ones, batch_size)
+            return map(lambda _: make(), range(5))
+
+        batches = loader(batch_size=3)  # <- behind
+        jax.device_put(next(batches), rows)
+        """,
+    )
+    assert "`batch_size` is meant to be 3 at line 11" in finding["fix"]
+
+
 def test_whole_array_given_as_each_hosts_part(warm):
     finding = found(
         warm,

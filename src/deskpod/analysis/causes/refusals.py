@@ -9,7 +9,7 @@ import itertools
 import math
 import re
 
-from deskpod.analysis.causes import operands, resharding, sizes, specs
+from deskpod.analysis.causes import lengths, operands, resharding, sizes, specs
 from deskpod.analysis.causes.differences import link_at
 from deskpod.analysis.trails import Trail, Visit
 from deskpod.messages.table import says
@@ -53,9 +53,10 @@ def of_refusal(trail: Trail, failing: Visit, message: str, hosts: list[int], pod
         return Cause(arrays, fix=fix, is_sure_of_fix=True)
     arrays += _names(trail, failing, message, hosts)
     numbers = sizes.of_numbers(trail, failing, message, hosts, pod)
-    shardings = [link for link in arrays[1:] if "P(" in link.note]
-    if length := sizes.of_length(trail, failing, message, hosts):
-        return Cause([*arrays[:1], *length.links, *shardings, *numbers.links], fix=numbers.fix, size=length.size)
+    if length := lengths.of_lengths(trail, failing, message, hosts):
+        lines = {link.line for link in length.links}
+        others = [link for link in (*arrays[:1], *numbers.links, *arrays[1:]) if link.line not in lines]
+        return Cause([*others, *length.links], fix=numbers.fix or length.fix, size=length.size)
     if numbers.fix or not any("P(" in link.note for link in arrays):
         return Cause([*arrays, *numbers.links], fix=numbers.fix)
     return Cause(arrays)

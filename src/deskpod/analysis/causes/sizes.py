@@ -127,29 +127,6 @@ def of_whole_beside_part(trail: Trail, failing: Visit, message: str, hosts: list
     return None
 
 
-def of_length(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
-    """The line that has worked out the length of an axis, for an array whose shape the message has."""
-    numbers = set(re.findall(r"size (?:is |of )?(\d+)", message))
-    for _, array, maker in operands.inputs_of(trail, failing, math.inf):
-        lengths = numbers.intersection(operands.shape_of(array))
-        if maker is None or not operands.is_named_in(array, message):
-            continue
-        for name, value, visit in operands.behind(trail, maker):
-            if value.text in lengths and visit.statement.targets and not visit.statement.is_loop:
-                size = f"see whether `{name}` is meant to be {value.text} at line {visit.statement.line}"
-                links = [link_at(visit.statement, hosts, f"`{name}` becomes {value.text} here")]
-                for given in visit.results(math.inf)[-1:]:
-                    text = given.result.text[:_LONGEST_TEXT] if given.result else ""
-                    links.append(link_at(given.statement, hosts, f"from {text}, which is returned here"))
-                return Cause(links, size=size)
-    # The array may have been made inside the statement, as by a function that it has jitted.
-    for visit in (visit for visit in trail.visits if visit.number > failing.number):
-        for name, value in visit.values.items():
-            if value.text in numbers and int(value.text) > 1:
-                return Cause([link_at(visit.statement, hosts, f"`{name}` is {value.text} here")])
-    return None
-
-
 def _joined(behind: list[tuple[str, Value, Visit]], numbers: set[int], hosts: list[int], count: int) -> Cause | None:
     """An array that is too long by the number of hosts, since each has given the whole of it as its own part."""
     for _, value, visit in behind:

@@ -1,0 +1,143 @@
+"""Follows each length that an error is about back to the statement in which it first appears.
+
+A job that has worked on one machine meets nothing new on a pod but its counts of devices and hosts. So where two
+lengths clash, it matters which of them follows such a count, and which is fixed.
+"""
+
+import ast
+import itertools
+import math
+import re
+from typing import NamedTuple
+
+from deskpod.analysis.causes import operands
+from deskpod.analysis.causes.differences import link_at
+from deskpod.analysis.trails import Trail, Visit
+from deskpod.record.causes import Cause, Link
+from deskpod.record.trail_file import Value
+
+_A_COUNT = re.compile(
+    r"[\w.]*\b((local_)?device_count|(process|host)_count|(local_)?devices)\(\)|[\w.]*mesh\.(shape|size)\b|\baxis_size\b"
+)
+_SHAPE = re.compile(r"[(\[]((?:\d{1,12}(?:@\w+)?, ?)*\d{1,12}(?:@\w+)?),?[)\]]")
+_NAMES_AN_AXIS = ("axis", "axes", "in_axes", "out_axes", "donate_argnums", "static_argnums")
+_MOST_VISITS = 100
+
+
+class Origin(NamedTuple):
+    length: int
+    visit: Visit
+    name: str  # of the variable that has the length, if it is a plain number there
+    count_of_pod: tuple[str, Visit] | None  # that it follows, and where that is asked for
+
+    @property
+    def line(self) -> int:
+        return self.visit.statement.line
+
+
+def _is_an_object(value: Value) -> bool:
+    """One that the trail cannot look into, such as a library's loader."""
+    return not value.digest and not value.layout and not operands.shape_of(value)
+
+
+def _has(value: Value, length: int) -> bool:
+    is_numbers = re.fullmatch(r"[(\[]?[\d, ]+[)\]]?", value.text)
+    texts = [value.text] if is_numbers else re.findall(r"[\w>]\[([\d,]+)\]", value.text)
+    return any(str(length) in re.findall(r"\d+", text) for text in texts)
+
+
+def _is_written(visit: Visit, length: int) -> bool:
+    nodes = [node for part in visit.statement.parts for node in ast.walk(part)]
+    others = [node.value for node in nodes if isinstance(node, ast.keyword) and node.arg in _NAMES_AN_AXIS]
+    others += [node.slice for node in nodes if isinstance(node, ast.Subscript)]
+    others += [node.operand for node in nodes if isinstance(node, ast.UnaryOp)]
+    skipped = {inner for node in others for inner in ast.walk(node)}
+    return any(isinstance(node, ast.Constant) and repr(node.value) == str(length) for node in set(nodes) - skipped)
+
+
+def _carrier(trail: Trail, visit: Visit, end: float, length: int) -> tuple[str, Value, Visit, float] | None:
+    """The nearest input that has the length, also behind an object. Last comes the end of what its source saw."""
+    pending = [(visit, end)]
+    for user, before in itertools.islice(pending, _MOST_VISITS):
+        for name, value, source in operands.inputs_of(trail, user, before):
+            if source is None:
+                continue
+            seen_until = math.inf if source.caller is user else user.number
+            if _has(value, length) and not (source.statement.is_loop and value.text.isdecimal()):  # not a step's number
+                return name, value, source, seen_until
+            if _is_an_object(value) and (source, seen_until) not in pending:
+                pending.append((source, seen_until))
+        if user is visit and (_is_written(user, length) or _count_in(user)):
+            break
+        if _is_written(user, length):
+            return "", Value(""), user, before
+    return None
+
+
+def _count_in(visit: Visit) -> str:
+    found = (_A_COUNT.search(ast.unparse(part)) for part in visit.statement.parts)
+    return next((each[0] for each in found if each), "")
+
+
+def _count_behind(trail: Trail, visit: Visit, end: float) -> tuple[str, Visit] | None:
+    """A count of the pod's that has gone into a statement by way of plain numbers."""
+    pending = [(visit, end)]
+    for user, before in itertools.islice(pending, _MOST_VISITS):
+        if count := _count_in(user):
+            return count, user
+        for _, value, source in operands.inputs_of(trail, user, before):
+            if source and value.text.isdecimal():
+                pending.append((source, math.inf if source.caller is user else user.number))
+    return None
+
+
+def _origin(trail: Trail, failing: Visit, length: int) -> Origin | None:
+    visit, end, name = failing, math.inf, ""
+    for _ in range(_MOST_VISITS):
+        if (name and _is_written(visit, length)) or not (carrier := _carrier(trail, visit, end, length)):
+            break
+        path, value, visit, end = carrier
+        name = path if value.text.isdecimal() else ""
+    if _is_written(visit, length):
+        return Origin(length, visit, name, None)
+    count = _count_behind(trail, visit, end)
+    return Origin(length, visit, name, count) if count or visit is not failing else None
+
+
+def _disputed(message: str) -> list[list[int]]:
+    """The lengths that a message may be about, the likeliest first: its sizes, and where two of its shapes differ."""
+    sizes = list(dict.fromkeys(map(int, re.findall(r"size (?:is |of )?(\d{1,12})\b", message))))
+    shapes = [[int(each) for each in re.findall(r"(?<![@\w])\d+", shape)] for shape in _SHAPE.findall(message)]
+    alike = (pair for pair in itertools.combinations(shapes, 2) if len(pair[0]) == len(pair[1]))
+    differing = ([one, other] for pair in alike for one, other in zip(*pair, strict=True) if one != other)
+    return [sizes[:2], next(differing, [])]
+
+
+def _link(origin: Origin, hosts: list[int]) -> Link:
+    if origin.name and not origin.name.endswith("(...)"):
+        return link_at(origin.visit.statement, hosts, f"`{origin.name}` becomes {origin.length} here")
+    return link_at(origin.visit.statement, hosts, f"the length {origin.length} first appears here")
+
+
+def of_lengths(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
+    found = ([_origin(trail, failing, length) for length in lengths] for lengths in _disputed(message))
+    origins = next(filter(None, ([each for each in group if each] for group in found)), [])
+    if not origins:
+        return None
+    origins.sort(key=lambda origin: origin.count_of_pod is not None)
+    links = [_link(origin, hosts) for origin in origins if origin.visit is not failing]
+    for count, asker in (origin.count_of_pod for origin in origins if origin.count_of_pod):
+        if asker is not failing and all(asker is not origin.visit for origin in origins):
+            links.append(link_at(asker.statement, hosts, f"this depends on {count}"))
+    match origins:
+        case [Origin(count_of_pod=None) as fixed, Origin(count_of_pod=(count, asker)) as following]:
+            fix = (
+                f"the length {following.length} follows {count} at line {asker.statement.line}, and the "
+                f"{fixed.length} from line {fixed.line} does not, so they agree on one size of cluster only. Let line "
+                f"{fixed.line} go by that count too, or keep the count out of the other length"
+            )
+            return Cause(links, fix=fix)
+        case [only] if only.visit is not failing:
+            subject = f"`{only.name}`" if only.name else "that length"
+            return Cause(links, size=f"see whether {subject} is meant to be {only.length} at line {only.line}")
+    return Cause(links) if links else None
