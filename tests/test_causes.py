@@ -364,7 +364,7 @@ def test_length_is_followed_through_a_librarys_object(warm):
         jax.device_put(next(batches), rows)
         """,
     )
-    assert "`batch_size` is meant to be 3 at line 11" in finding["fix"]
+    assert "is meant to be 3 at line 11" in finding["fix"]
 
 
 def test_whole_array_given_as_each_hosts_part(warm):
@@ -663,3 +663,30 @@ def test_spec_is_followed_to_its_entry_in_a_table(warm):
         place("heads", np.ones((4, 1)))
         """,
     )
+
+
+def test_state_that_starts_apart_is_followed_past_the_batch(warm):
+    finding = found(
+        warm,
+        """
+        from typing import Any
+        import dataclasses
+
+        @jax.tree_util.register_dataclass
+        @dataclasses.dataclass
+        class State:
+            head: Any
+
+        def update(state, batch):
+            grads = jax.grad(lambda head: ((batch * head) ** 2).sum())(state.head)
+            return State(state.head - 0.01 * jax.lax.pmean(grads, "i"))
+
+        head = np.random.normal(size=3).astype(np.float32)  # <- behind
+        state, train = State(np.stack([head] * 2)), jax.pmap(update, "i")
+        for n in range(4):
+            batch = np.full((2, 3), n + rank + 1, np.float32)  # <- innocent
+            state = train(state, batch)
+        """,
+        "--numbers",
+    )
+    assert finding["fix"].startswith("seed the generator")

@@ -211,6 +211,11 @@ class Trail:
                 return None if self.has_slept(statement, visit.number, end) else visit
         return None
 
+    def first_visit_at(self, file: str, line: int) -> Visit | None:
+        own = (each for each in self.visits if each.statement.file == file and each.statement.has_line(line))
+        first = next(own, None)
+        return None if first and self.has_slept(first.statement, -1, first.number) else first
+
     def counterpart(self, visit: Visit, other: "Trail") -> Visit | None:
         """This trail's visit of the same place as another trail's visit, after equally many earlier ones."""
         count = sum(each.place == visit.place for each in other.visits if each.number < visit.number)

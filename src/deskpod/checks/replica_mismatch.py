@@ -294,11 +294,16 @@ class PartedCopiesCheck(NumbersCheck, Check):
     def explain(self, event: NumbersFound) -> Finding:
         name, how = self.name(event), event.facts.get("pmap")
         if how == "hosts":
+            stack = self.run.hosts[0].stack(event.stack)
+            moments = [causes.Moment(host, stack, event.time, is_first=True) for host in sorted(self.run.hosts)[:2]]
+            cause = causes.of_value(self.run, moments, stack.user_frames[:1], event.leaf)
             return self.finding(
                 event,
                 f"`{event.leaf}` starts equal on each host's devices, but differs between hosts",
+                more=causes.locations(self.run, cause),
                 explanation=f"{name} gives all of them the same update, so they never come to agree.",
-                fix="make it from one seed on every host, or send it with multihost_utils.broadcast_one_to_all",
+                fix=causes.fix_for(cause)
+                or "make it from one seed on every host, or send it with multihost_utils.broadcast_one_to_all",
             )
         return self.finding(
             event,

@@ -30,10 +30,16 @@ class Moment:
     stack: Stack
     time: float
     since: float = 0.0
+    is_first: bool = False
+    """Whether it stands for the first time at which the host came there, and not the last."""
 
     def visit(self, trail: Trail, frame: Frame | None = None) -> Visit | None:
         frame = frame or self.stack.place
-        return trail.visit_at(frame.file, frame.line, self.time) if frame else None
+        if frame is None:
+            return None
+        if self.is_first:
+            return trail.first_visit_at(frame.file, frame.line)
+        return trail.visit_at(frame.file, frame.line, self.time)
 
 
 def _from_trails(run: History, question: str, answer: Callable[[Trails], Cause | None]) -> Cause | None:
@@ -114,7 +120,8 @@ def of_value(
     frames = list(frames)
 
     def is_wanted(path: str, value: Value) -> bool:
-        return path in hint.split() or (len(value.text) > 2 and value.text.strip("'") in hint)
+        is_named = any(word == path or word.startswith((f"{path}.", f"{path}[")) for word in hint.split())
+        return is_named or (len(value.text) > 2 and value.text.strip("'") in hint)
 
     def answer(trails: Trails) -> Cause | None:
         if not (compared := _compare(run, trails, *moments[:2])):

@@ -191,6 +191,10 @@ class Differences:
         given = list(self._given(pair, ends))
         for path in (path for path in paths if is_wanted(path, read[path][0]) and _differ(read[path])):
             return self._of_variable(pair, path, read[path])
+        # What is asked about may be an object that cannot be seen into, beside a batch that differs on purpose.
+        for path in (path for path in paths if is_wanted(path, read[path][0]) and _may_differ(read[path])):
+            if way := self._of_variable(pair, path, read[path]):
+                return way
         for results, values in given:
             if _differ(values) or results[0].statement is not results[1].statement:
                 return self._of_setters(results, "the result", values, "returned", pair)
