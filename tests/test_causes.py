@@ -690,3 +690,169 @@ def test_state_that_starts_apart_is_followed_past_the_batch(warm):
         "--numbers",
     )
     assert finding["fix"].startswith("seed the generator")
+
+
+@pytest.mark.parametrize("name", ["data", "holder.data"])
+def test_variable_that_one_host_has_never_set(warm, name):
+    finding = found(
+        warm,
+        f"""
+        class Holder:
+            pass
+
+        holder = Holder()
+        if rank == 0:  # <- behind
+            {name} = iter([1, 2])  # <- behind
+        float(step(x))
+        for _ in {name}:
+            float(step(x))
+        """,
+    )
+    assert f"keeps some hosts from line 10, which sets `{name}`" in finding["fix"]
+
+
+def test_object_that_only_host_0_has_made(warm):
+    finding = found(
+        warm,
+        """
+        class Logger:
+            def __init__(self):
+                self.lines = None
+                if rank == 0:  # <- behind
+                    self.lines = []
+
+        logger = Logger()
+        logger.lines.append(float(step(x)))
+        float(step(x))
+        """,
+    )
+    assert finding["fix"].startswith("the hosts part at line 8")
+
+
+def test_line_that_has_worked_with_another_shape(warm):
+    finding = found(
+        warm,
+        """
+        def batches(size):
+            data = np.ones((10, 3))
+            for start in range(0, 10, size):
+                yield data[start : start + size]  # <- behind
+
+        for batch in batches(4):
+            total = batch.reshape(4, 3).sum()
+        """,
+    )
+    assert "has worked while `batch` was float64[4,3]" in finding["fix"]
+
+
+def test_call_that_fails_when_it_is_repeated(warm):
+    finding = found(
+        warm,
+        """
+        folder = f"last-{rank}"
+
+        def finish(step):
+            if step == 2:
+                os.mkdir(folder)
+
+        for n in range(3):
+            finish(n)  # <- behind
+        finish(2)  # <- behind
+        """,
+    )
+    assert "skip it when line 13 comes to it again" in finding["fix"]
+
+
+def test_field_of_a_dataclass_is_followed_to_its_keyword(warm):
+    finding = found(
+        warm,
+        """
+        import dataclasses
+
+        @dataclasses.dataclass
+        class Model:
+            block: int = 1
+
+            def loss(self, values):
+                return values[: self.block].sum()
+
+        block = 2 + rank * 2  # <- behind
+        model = Model(block=block)
+        jax.jit(model.loss)(x)
+        """,
+    )
+    assert finding["kind"] == "program-mismatch"
+
+
+def test_array_that_a_shortcut_leaves_on_one_device(warm):
+    finding = found(
+        warm,
+        """
+        def assemble(pieces):
+            if len(pieces) == 1:  # <- behind
+                return pieces[0]
+            return jnp.concatenate(pieces)
+
+        piece = jax.device_put(np.ones(8), jax.local_devices()[0])  # <- behind
+        batch = assemble([piece])
+        jax.jit(jnp.add)(x, batch)
+        """,
+    )
+    assert "make_array_from_process_local_data" in finding["fix"] and "length" not in finding["text"]
+
+
+def test_piece_that_is_worked_on_under_the_whole_mesh(warm):
+    needs_jax("0.8.0")
+    finding = found(
+        warm,
+        """
+        piece = jax.device_put(np.ones(2), jax.local_devices()[0])
+        with jax.set_mesh(mesh):  # <- behind
+            with jax.set_mesh(None):
+                jnp.expand_dims(piece, 0)
+            jnp.expand_dims(piece, 0)
+        """,
+    )
+    assert "line 9 works on an array of one device" in finding["fix"]
+
+
+def test_shards_length_that_out_specs_lets_out(warm):
+    needs_jax("0.8.0")
+    finding = found(
+        warm,
+        """
+        def kernel(values):
+            return values * 2, values.sum(keepdims=True)
+
+        def sharded():
+            out_specs = (P(), P("data"))  # <- behind
+            return jax.shard_map(kernel, mesh=mesh, in_specs=P("data"), out_specs=out_specs, check_vma=False)
+
+        double = sharded()
+        doubled, sums = double(x)
+        doubled * np.ones(8)
+        """,
+    )
+    assert "2 is one shard's part of 8" in finding["fix"]
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_collective_behind_each_hosts_own_clock(warm, is_shared):
+    share = "is_late = bool(multihost_utils.broadcast_one_to_all(is_late))" if is_shared else "pass"
+    loop = f"""
+began = time.time()
+for n in range(3):
+    is_late = time.time() - began > 3600
+    {share}
+    if is_late:
+        break
+    float(step(x))
+    if time.time() - began < 3600:
+        print(n)
+"""
+    warm.job(START + loop)
+    outcome = warm.run("job.py")
+    assert (outcome.status, outcome.kinds) == (0, [] if is_shared else ["order-mismatch"]), outcome.stderr
+    for finding in outcome.report["findings"]:
+        assert [place["line"] for place in finding["locations"]] == [10, 8, 12]
+    assert warm.deskpod("report", "--json", "report.json").report == outcome.report

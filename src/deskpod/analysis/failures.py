@@ -28,7 +28,7 @@ DROPPED_BY = {
     "logging": "a log call",
 }
 _LOG_NOISE = re.compile(r"\s|$|\*\*\*|Extension modules:|(Current thread|Stack|Traceback|Thread) .*\(most recent call")
-_LONGEST_SUMMARY = 160
+_LONGEST_SUMMARY, _LONGEST_EVIDENCE = 160, 500
 # These are the job's own, even in the handler of a lost contact.
 _OF_A_BUG = ("NameError", "UnboundLocalError", "AttributeError", "KeyError", "IndexError", "TypeError")
 
@@ -52,9 +52,9 @@ def shutdown_expired(event: Raised | Exited | None) -> bool:
     return event is not None and says(text_of(event), "shutdown-expired")
 
 
-def first_line(text: str) -> str:
+def first_line(text: str, longest: int = _LONGEST_SUMMARY) -> str:
     line = text.strip().partition("\n")[0]
-    return line if len(line) <= _LONGEST_SUMMARY else line[: _LONGEST_SUMMARY - 3] + "..."
+    return line if len(line) <= longest else line[: longest - 3] + "..."
 
 
 class Failure:
@@ -86,7 +86,8 @@ class Failure:
             who = f"{DROPPED_BY[first.fate]} of {who}" if first.fate in DROPPED_BY else who
             self.summary = f"{who} raised {first.type}" + (f": {message}" if message else "")
         if len({event.message for event in self.exceptions.values()}) > 1:
-            said = places.table({host: first_line(event.message) for host, event in self.exceptions.items()})
+            lines = {host: first_line(event.message, _LONGEST_EVIDENCE) for host, event in self.exceptions.items()}
+            said = places.table(lines)
         else:
             said = "\n".join(first.message.strip().split("\n")[:8]) if first.message.strip() != message else ""
         self.evidence = "\n".join(filter(None, [said, *(f"caused by {first_line(c)}" for c in first.causes[:2])]))

@@ -125,6 +125,9 @@ class History:
         """The host that a drill has killed, if the others were left to go on."""
 
         self.step_stacks: set[Stack] = set()
+        self.meeting_stacks: dict[Stack, None] = {}
+        """Those of the steps at which host 0 waits for others, in its order."""
+
         self.pod_compiles: dict[object, dict[int, events.PodCompiled]] = {}
         """For each distinct program under `--compile`, what each host was told of it."""
 
@@ -323,6 +326,8 @@ class History:
             return
         step = Step(what, group, event.time, stack, program, barrier)
         self.step_stacks.add(stack)
+        if number == 0 and (barrier or (program and program.collectives)):
+            self.meeting_stacks[stack] = None
         host.move_on(event.time)
         step.since, step.preparing_seconds = host.last_step_time, host.preparing_seconds
         step.paused_at, step.raising = host.longest_pause[1], host.in_flight

@@ -40,7 +40,7 @@ CLOCK = Origin(
     "the clock",
     r"^time\.(time|perf|mono|strf|ctime|localtime|gmtime)|^(time|time_ns|perf_counter|monotonic)\(\)$"
     r"|\.(now|utcnow|today)(\(\))?$",
-    f"read the clock on host 0 alone, and send that number to the others with {_BROADCAST}",
+    f"read the clock on host 0 alone, and send that number, or what is decided by it, with {_BROADCAST}",
     "let the hosts come to the clock at different times",
 )
 SET_ORDER = Origin(

@@ -20,6 +20,7 @@ Place = tuple[int, Statement]
 """A statement, with a hash of the calls that led to it."""
 
 _ARRAY_TYPE = re.compile(r"\b(?:b?float|u?int|complex|bool)\d*\[[\d,]*\]")
+_MAKES_A_RECORD = re.compile(r"(^|\.)([A-Z]\w*|_?replace)$")  # as a dataclass, whose fields no statement sets
 _ONLY_READS = re.compile(r"print$|(^|\.)_?log(ger|ging)?\.")
 
 
@@ -105,6 +106,9 @@ def _writes(statement: Statement) -> list[_Write]:
                 if isinstance(function, ast.Attribute):
                     found.append(_Write(tuple(names_in(function.value)), False))
                 found += [_Write(tuple(names_in(each)), False, True) for each in arguments if is_path(each)]
+    calls = (node for part in statement.parts for node in ast.walk(part) if isinstance(node, ast.Call))
+    for call in (call for call in calls if _MAKES_A_RECORD.search(ast.unparse(call.func))):
+        found += [_Write(("", keyword.arg), True) for keyword in call.keywords if keyword.arg]
     return [write for write in found if write.names]
 
 

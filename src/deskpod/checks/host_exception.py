@@ -22,7 +22,7 @@ from deskpod.analysis import (
     shard_maps,
     waits,
 )
-from deskpod.findings import MOST_LOCATIONS, Location, Severity
+from deskpod.findings import MOST_LOCATIONS, PARTING_NOTE, Location, Severity
 from deskpod.messages.advice import for_exception
 from deskpod.messages.table import says
 from deskpod.record.causes import Cause
@@ -127,14 +127,15 @@ def _cause(run: History, failure: Failure) -> Cause | None:
 
 
 def _fix_at_the_cause(cause: Cause) -> str:
-    first = f"line {cause.links[0].line}"
+    parting = next((link for link in cause.links if link.note.startswith(PARTING_NOTE)), None)
     if cause.origin == causes.CAUGHT:
         return (
             "all hosts try this, and it works for only some, as with a lock or a file that one takes first. Let host "
             "0 alone do it, and send the outcome to the others with multihost_utils.broadcast_one_to_all"
         )
-    if cause.origin == origins.RANK.name and cause.how != "value":
-        return f"the hosts part at {first}, and this line needs what the others do there: do that on every host"
+    if cause.origin == origins.RANK.name and (cause.how != "value" or (parting and not cause.is_through_data)):
+        line = (parting or cause.links[0]).line
+        return f"the hosts part at line {line}, and this line needs what the others do there: do that on every host"
     if cause.origin == origins.RANK.name:
         return (
             "this host's share is one that the code cannot take. Divide the work so that every host gets a valid "

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from deskpod.analysis import Check, Failure, Finding, History
 from deskpod.analysis.failures import Explainer
-from deskpod.checks.order_mismatch import autotuning, launch_counts, steps, threads
+from deskpod.checks.order_mismatch import autotuning, clocks, launch_counts, steps, threads
 from deskpod.record.events import Exited, Raised
 
 # isort: off
@@ -52,6 +52,7 @@ CHECKS: list[type[Check]] = [
     unfinished_save.SaveCheck,
     # The hosts disagree, or the numbers are wrong.
     threads.ThreadOrderCheck,
+    clocks.ClockCheck,
     steps.OrderCheck,
     steps.IdleWorkerCheck,
     autotuning.AutotuningCheck,

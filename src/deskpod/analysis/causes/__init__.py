@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from deskpod.analysis import origins, places
 from deskpod.analysis.call_stack import Stack
-from deskpod.analysis.causes import elements, operands, refusals, specs
+from deskpod.analysis.causes import clock_tests, elements, operands, refusals, specs
 from deskpod.analysis.causes.differences import CAUGHT as CAUGHT
 from deskpod.analysis.causes.differences import Differences
 from deskpod.analysis.causes.partings import Stretch
@@ -53,18 +53,20 @@ def _question(about: str, *moments: Moment) -> str:
     return " ".join([about, *(f"{moment.host}@{moment.time:.6f}" for moment in moments)])
 
 
-def _compare(run: History, trails: Trails, one: Moment, other: Moment) -> tuple[Differences, Trail, Trail] | None:
-    def is_step(visit: Visit) -> bool:
-        return any(visit.statement.has_line(line) for line in lines.get(visit.statement.file, ()))
-
+def _step_teller(run: History) -> Callable[[Visit], bool]:
+    """Tells the visits at which hosts meet."""
     lines: dict[str, set[int]] = {}
     for frame in (frame for stack in run.step_stacks for frame in stack.user_frames):
         lines.setdefault(frame.file, set()).add(frame.line)
+    return lambda visit: any(visit.statement.has_line(line) for line in lines.get(visit.statement.file, ()))
+
+
+def _compare(run: History, trails: Trails, one: Moment, other: Moment) -> tuple[Differences, Trail, Trail] | None:
     first, second = trails.of(one.host), trails.of(other.host)
     if first is None or second is None:
         return None
     names = f"host {one.host}", f"host {other.host}"
-    return Differences((first, second), (one.host, other.host), names, is_step), first, second
+    return Differences((first, second), (one.host, other.host), names, _step_teller(run)), first, second
 
 
 def of_parting(run: History, one: Moment, other: Moment) -> Cause | None:
@@ -102,6 +104,18 @@ def guard_of(run: History, stack: Stack, hosts: list[int], elsewhere: Stack | No
             link = Link(frame.file, guard.line, hosts, "the hosts may have parted here")
             return Cause([link], "loop" if guard.is_loop else "branch")
     return None
+
+
+def of_clock_test(run: History, file: str, line: int) -> Cause | None:
+    """Where a test has got this host's own time from, if it has. Host 0 may rightly be the one that reads it."""
+    hosts = sorted(run.hosts)
+
+    def answer(trails: Trails) -> Cause | None:
+        trail = trails.of(hosts[-1])
+        test = trail.first_visit_at(file, line) if trail else None
+        return clock_tests.of_test(trail, test, _step_teller(run), hosts) if trail and test else None
+
+    return _from_trails(run, f"clock {file}:{line}", answer)
 
 
 def of_value(

@@ -23,7 +23,9 @@ from deskpod.record.trail_file import Value
 
 Values = tuple[Value, Value]
 CAUGHT = "an error on one host"
+_UNSET = Value("unset", "unset")
 _IS_A_LABEL = re.compile(r"True|False|None|\d+|'.*'")  # as a rank is, and what is made of it alone
+_IS_AN_ARRAY = re.compile(r"\w+\[[\d,]*\]")
 _MOST_PAIRS = 150
 _LONGEST_VALUE = 40
 _LONGEST_IN_A_NOTE = 24
@@ -48,12 +50,23 @@ def _read_by_both(pair: Pair) -> dict[str, Values]:
     # Where an item is missing on one host, its trail has only the container.
     found |= {path: (one[path], held) for path in one if (held := _holding(path, other))}
     found |= {path: (held, other[path]) for path in other if (held := _holding(path, one))}
+    found |= {path: (_as_set(one[path]), _UNSET) for path in one if _is_unset(path, other)}
+    found |= {path: (_UNSET, _as_set(other[path])) for path in other if _is_unset(path, one)}
     return found
 
 
 def _holding(path: str, values: dict[str, Value]) -> Value | None:
-    item = next((each for each in values if each.startswith(f"{path}[")), None)
+    item = next((each for each in values if each.startswith((f"{path}[", f"{path}."))), None)
     return Value(f"one with {item.removeprefix(path)}", "held") if item and path not in values else None
+
+
+def _is_unset(path: str, values: dict[str, Value]) -> bool:
+    """For a variable or an attribute that another host has read at this statement."""
+    return re.fullmatch(r"[\w.]+", path) is not None and path not in values and not _holding(path, values)
+
+
+def _as_set(value: Value) -> Value:
+    return value if value.digest else value._replace(digest="set")
 
 
 @dataclass
@@ -249,10 +262,27 @@ class Differences:
 
     def _of_variable(self, uses: Pair, path: str, values: Values) -> _Way | None:
         one, other = (trail.setter(use, path) for trail, use in zip(self._trails, uses, strict=True))
+        setters = [None if value is _UNSET else setter for value, setter in zip(values, (one, other), strict=True)]
+        if setters.count(None) == 1 and _differ(values) and (way := self._set_on_one(uses, path, setters)):
+            return way
         if one is None or other is None:
             return _Way([], name=path) if _differ(values) else None
         way = self._of_setters((one, other), f"`{path}`", values, "passed" if one is uses[0].caller else "set", uses)
+        if way and way.name and _may_differ(values) and _IS_AN_ARRAY.match(values[0].text):
+            return way  # the array has only led to what differs
         return way and dataclasses.replace(way, name=path)
+
+    def _set_on_one(self, uses: Pair, path: str, setters: list[Visit | None]) -> _Way | None:
+        one, other = (Stretch(trail, end=use.number + 0.5) for trail, use in zip(self._trails, uses, strict=True))
+        if not (parting := partings.first_parting((one, other), partings.leading_to(*setters))):
+            return None
+        side, setter = next((side, setter) for side, setter in enumerate(setters) if setter)
+        link = link_at(setter.statement, [self._hosts[side]], f"`{path}` is set here, on {self._names[side]} alone")
+        fix = (
+            f"the test at line {parting[0].statement.line} keeps some hosts from line {setter.statement.line}, which "
+            f"sets `{path}`. Set it on every host, or use it only under the same test"
+        )
+        return dataclasses.replace(self._from_parting(parting).after(link), name=path, fix=fix)
 
     def _of_setters(self, pair: Pair, subject: str, values: Values, verb: str, uses: Pair) -> _Way | None:
         is_sure, statement = _differ(values), pair[0].statement

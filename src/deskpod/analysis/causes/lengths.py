@@ -119,11 +119,41 @@ def _link(origin: Origin, hosts: list[int]) -> Link:
     return link_at(origin.visit.statement, hosts, f"the length {origin.length} first appears here")
 
 
+def _escaped(trail: Trail, failing: Visit, origins: list[Origin], hosts: list[int]) -> Cause | None:
+    """A shard's part of a length has come out of a `shard_map` as if it were the whole."""
+    if len(origins) != 2:
+        return None
+    part, whole = sorted(origins, key=lambda origin: origin.length)
+    call = part.visit
+    if call in failing.outwards() or not call.inner or not part.length or whole.length % part.length:
+        return None
+    setters = (trail.setter(call, function) for function in operands.calls_of(call) if function in call.values)
+    makers = [call, *(each for setter in setters if setter for each in (setter, *setter.inner))]
+    maker = next((each for each in makers if any(c.endswith("shard_map") for c in operands.calls_of(each))), None)
+    if maker is None:
+        return None
+    keywords = (node for each in maker.statement.parts for node in ast.walk(each) if isinstance(node, ast.keyword))
+    specs = next((ast.unparse(node.value) for node in keywords if node.arg == "out_specs"), "")
+    writer = (trail.setter(maker, specs) if specs in maker.values else None) or maker
+    links = [
+        link_at(call.statement, hosts, f"a result keeps a shard's length of {part.length} here"),
+        link_at(writer.statement, hosts, "its out_specs are written here"),
+    ]
+    fix = (
+        f"{part.length} is one shard's part of {whole.length}, so out_specs at line {writer.statement.line} lacks the "
+        "mesh axis that splits that dimension. Give it one spec for each result, in the order in which "
+        f"{call.inner[0].statement.function} returns them"
+    )
+    return Cause(links, fix=fix)
+
+
 def of_lengths(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
     found = ([_origin(trail, failing, length) for length in lengths] for lengths in _disputed(message))
     origins = next(filter(None, ([each for each in group if each] for group in found)), [])
     if not origins:
         return None
+    if escaped := _escaped(trail, failing, origins, hosts):
+        return escaped
     origins.sort(key=lambda origin: origin.count_of_pod is not None)
     links = [_link(origin, hosts) for origin in origins if origin.visit is not failing]
     for count, asker in (origin.count_of_pod for origin in origins if origin.count_of_pod):

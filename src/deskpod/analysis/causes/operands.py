@@ -54,6 +54,11 @@ def _builds_a_tree(node: ast.AST) -> bool:
 
 def maker_behind(trail: Trail, value: Value, visit: Visit, end: float) -> Visit:
     """The last visit that has not merely passed a value's sharding on, or without one its shape."""
+    return way_to_maker(trail, value, visit, end)[-1]
+
+
+def way_to_maker(trail: Trail, value: Value, visit: Visit, end: float) -> list[Visit]:
+    way = [visit]
     is_passing = end < math.inf and any(each.number == end for each in visit.inner)  # it has only given an argument
     for _ in range(_MOST_VISITS):
         is_own_doing = any(_GIVES_A_SHARDING.search(f"{call}(") for call in calls_of(visit))
@@ -66,7 +71,8 @@ def maker_behind(trail: Trail, value: Value, visit: Visit, end: float) -> Visit:
             break
         is_passing = source is visit.caller
         visit, end = source, math.inf if source.caller is visit else visit.number
-    return visit
+        way.append(visit)
+    return way
 
 
 def guard_of(visit: Visit) -> Visit | None:

@@ -9,16 +9,14 @@ import itertools
 import math
 import re
 
-from deskpod.analysis.causes import lengths, operands, resharding, sizes, specs
+from deskpod.analysis.causes import lengths, operands, placements, repeats, resharding, sizes, specs
 from deskpod.analysis.causes.differences import link_at
 from deskpod.analysis.trails import Trail, Visit
 from deskpod.messages.table import says
 from deskpod.pods import Pod
 from deskpod.record.causes import Cause, Link
-from deskpod.record.statements import Statement
 
 _REPLICATES = re.compile(r"(^|[._])replicate$|device_put_replicated")
-_MAKES_A_MESH = re.compile(r"(^|\.)(Mesh|make_mesh)$")
 _ABOUT_RESULTS = re.compile(r"output|result|carry|out_specs|out_shardings|branches|return", re.IGNORECASE)
 _ABOUT_A_NAME = re.compile(r"KeyError|not found|[Uu]nbound|[Uu]nknown|undefined|[Mm]issing|duplicate")
 _TYPE = re.compile(r"\b((?:b?float|u?int|complex|bool|[fiu]|bf)\d*)\[([^\]]*)\](\{[^}]*\})?")
@@ -27,12 +25,21 @@ _LONGEST_TEXT = 90
 
 
 def of_refusal(trail: Trail, failing: Visit, message: str, hosts: list[int], pod: Pod) -> Cause:
+    cause = _by_its_inputs(trail, failing, message, hosts, pod)
+    if not cause.is_sure_of_fix and (again := repeats.of_earlier_success(trail, failing, hosts)):
+        lines = {link.line for link in again.links}
+        cause.links = [*(link for link in cause.links if link.line not in lines), *again.links]
+        cause.fix = again.fix if not cause.fix else cause.fix
+    return cause
+
+
+def _by_its_inputs(trail: Trail, failing: Visit, message: str, hosts: list[int], pod: Pod) -> Cause:
     arrays = operands.operands_of(trail, operands.guard_of(failing) or failing, message, hosts)
     found = (
         _fallback(trail, failing, hosts)
         or _donation(trail, failing, hosts)
         or _replicated_twice(trail, message, hosts)
-        or _two_meshes(trail, failing, message, hosts)
+        or placements.of_different_devices(trail, failing, message, hosts)
         or _refused_result(failing, message, hosts)
         or sizes.of_uneven_division(trail, failing, message, hosts)
         or sizes.of_wrong_number_of_parts(trail, failing, message, hosts)
@@ -46,12 +53,13 @@ def of_refusal(trail: Trail, failing: Visit, message: str, hosts: list[int], pod
         return found
     arrays += specs.writers_of_refused(trail, failing, message, hosts)
     if "Explicit" in message:
-        arrays += [link_at(maker, hosts, "a mesh is made here") for maker in _mesh_makers(trail)[-2:]]
+        arrays += [link_at(maker, hosts, "a mesh is made here") for maker in placements.mesh_makers(trail)[-2:]]
     if says(message, "indivisible"):
         arrays += _mesh_shape(trail, message, hosts)
     if fix := resharding.fix_for(trail, failing, message):
         return Cause(arrays, fix=fix, is_sure_of_fix=True)
     arrays += _names(trail, failing, message, hosts)
+    message = re.sub(r"ids \[[^\]]*\]", "", message)  # those of devices are no sizes
     numbers = sizes.of_numbers(trail, failing, message, hosts, pod)
     if length := lengths.of_lengths(trail, failing, message, hosts):
         lines = {link.line for link in length.links}
@@ -154,7 +162,7 @@ def _names(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> list
     for _, _, visit in operands.behind(trail, failing):
         nodes = (node for part in visit.statement.parts for node in ast.walk(part))
         written = [node.value for node in nodes if isinstance(node, ast.Constant) and node.value in quoted]
-        if written and not any(map(_MAKES_A_MESH.search, operands.calls_of(visit))):
+        if written and not placements.makes_a_mesh(visit):
             return [link_at(visit.statement, hosts, f"{written[0]!r} is written here")]
     return []
 
@@ -174,14 +182,9 @@ def _replicated_twice(trail: Trail, message: str, hosts: list[int]) -> Cause | N
     return Cause(links, fix=fix, is_sure_of_fix=True)
 
 
-def _mesh_makers(trail: Trail) -> list[Statement]:
-    makers = (each for each in trail.visits if any(map(_MAKES_A_MESH.search, operands.calls_of(each))))
-    return list(dict.fromkeys(visit.statement for visit in makers))
-
-
 def _mesh_shape(trail: Trail, message: str, hosts: list[int]) -> list[Link]:
     """Where the sizes of the mesh in a message are chosen. Its axes' names tell it from others."""
-    axes, makers = re.findall(r"'(\w+)': \d", message), _mesh_makers(trail)
+    axes, makers = re.findall(r"'(\w+)': \d", message), placements.mesh_makers(trail)
 
     def names_them(visit: Visit) -> bool:
         texts = [*map(ast.unparse, visit.statement.parts), *(value.text for value in visit.values.values())]
@@ -195,21 +198,6 @@ def _mesh_shape(trail: Trail, message: str, hosts: list[int]) -> list[Link]:
     for name, value, visit in list(shapes)[-1:]:
         return [link_at(visit.statement, hosts, f"`{name}`, which is {value.text}, shapes the mesh")]
     return [link_at(made.statement, hosts, "the mesh gets its shape here")]
-
-
-def _two_meshes(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
-    if not says(message, "meshes-differ") or re.search(r"ids \[\d+\]", message):  # that is one device, and no mesh
-        return None
-    makers = _mesh_makers(trail)
-    if len(makers) != 2:
-        return None
-    first, second = makers
-    links = [link_at(second, hosts, "a second mesh is made here"), link_at(first, hosts, "the first is made here")]
-    fix = (
-        f"use the mesh of line {first.line} at line {second.line} too, with its axis names. If two are needed, give "
-        "both the same devices in the same order, and move arrays between them with jax.device_put"
-    )
-    return Cause(links, fix=fix, is_sure_of_fix=True)
 
 
 def _refused_result(failing: Visit, message: str, hosts: list[int]) -> Cause | None:

@@ -1,0 +1,65 @@
+"""Compares a statement that has failed with the last time that it came through, on the same host."""
+
+import ast
+
+from deskpod.analysis.causes import operands
+from deskpod.analysis.causes.differences import link_at
+from deskpod.analysis.trails import Trail, Visit
+from deskpod.record.causes import Cause
+from deskpod.record.trail_file import Value
+
+_LONGEST_TEXT = 70
+
+
+def _type_of(value: Value) -> str:
+    """Without the elements, which change from step to step."""
+    return value.text.partition(" [")[0] if operands.shape_of(value) else ""
+
+
+def _last_success(trail: Trail, failing: Visit) -> Visit | None:
+    under_way = set(failing.outwards())
+    own = (each for each in reversed(trail.visits) if each.statement is failing.statement and each not in under_way)
+    last = next((each for each in own if each.number < failing.number), None)
+    has_raised = last is not None and last.following is not None and bool(last.following.caught)
+    return None if has_raised else last
+
+
+def _other_type(trail: Trail, failing: Visit, earlier: Visit, hosts: list[int]) -> Cause | None:
+    for path, value in failing.values.items():
+        before, now = _type_of(earlier.values.get(path, value)), _type_of(value)
+        if before and now and before != now and (setter := trail.setter(failing, path)):
+            maker = operands.maker_behind(trail, value, setter, failing.number)
+            note = f"`{path}` becomes {now[:_LONGEST_TEXT]} here. It was {before[:_LONGEST_TEXT]} the time before"
+            fix = (
+                f"line {failing.statement.line} has worked while `{path}` was {before[:_LONGEST_TEXT]}. Keep it so at "
+                f"line {maker.statement.line}: for a short last batch, pad it or drop it"
+            )
+            return Cause([link_at(maker.statement, hosts, note)], fix=fix)
+    return None
+
+
+def _other_caller(failing: Visit, earlier: Visit, hosts: list[int]) -> Cause | None:
+    """A call with no new input that fails the second time has found the state that its first time has left."""
+    if failing.values != earlier.values or not all(value.is_whole for value in failing.values.values()):
+        return None
+    calls = (reversed(list(visit.outwards())) for visit in (failing, earlier))
+    parting = next(((now, then) for now, then in zip(*calls, strict=False) if now is not then), None)
+    if parting is None:
+        return None
+    now, then = (visit.statement for visit in parting)
+    links = [link_at(then, hosts, "it has already come through, called from here")] if then is not now else []
+    links += [link_at(now, hosts, "and is called again from here")] if now is not failing.statement else []
+    fix = (
+        f"line {failing.statement.line} has already run with the same values, and fails when it is repeated. Note "
+        f"that it has been done, and skip it when line {now.line} comes to it again"
+    )
+    return Cause(links, fix=fix)
+
+
+def of_earlier_success(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | None:
+    if not (earlier := _last_success(trail, failing)) or failing.statement.is_loop:
+        return None
+    if found := _other_type(trail, failing, earlier, hosts):
+        return found
+    is_a_bare_call = isinstance(failing.statement.node, ast.Expr) and not failing.inner
+    return _other_caller(failing, earlier, hosts) if is_a_bare_call else None
