@@ -43,6 +43,16 @@ def naming(program: CostedProgram, argument: str) -> list[Location]:
     return []
 
 
+def aliases_of(program: CostedProgram, axis: str) -> list[Location]:
+    """The variables that stand for an axis in specs, as in `FSDP = "data"`."""
+    return [
+        places.line_of(program.run, file, node.lineno, program.hosts, "that axis is chosen here")
+        for file, source in program.run.sources().items()
+        for node in source.nodes()
+        if isinstance(node, ast.Assign | ast.AnnAssign) and getattr(node.value, "value", None) == axis
+    ][:1]
+
+
 def _shardings_given(source: Source, line: int) -> Iterator[ast.AST]:
     for call in (part for each in source.evaluated_at(line) for part in ast.walk(each) if isinstance(part, ast.Call)):
         yield from (keyword.value for keyword in call.keywords if keyword.arg in _TAKE_ONE)

@@ -144,6 +144,11 @@ def _split(program: CostedProgram, trial: Trial) -> tuple[str, str]:
             f"`{name}` takes {axes} off its batch, and moves its activations between devices",
             "It would be faster to leave the batch split, and to gather the weights.",
         )
+    if trial.products_are_split:
+        return (
+            f"each of {trial.repeats} devices along {axes} has all of the batch in `{name}`, between its products",
+            "Only the products are split along that axis, and it would be better to split the batch too.",
+        )
     summary = f"each of {trial.repeats} devices computes all of this in `{name}`"
     if trial.names:
         verb = "are" if len(trial.names) > 1 else "is"
@@ -192,4 +197,7 @@ def advice(job: JobCost, program: CostedProgram, trial: Trial) -> Advice:
         share = "all" if trial.arrays[0].before == "P()" else "more than its share"
         summary = f"each device holds {share} of {_names(trial)} in `{program.name}`"
         explanation = "The mesh could split it."
+        if lone := trial.arrays[0].lone_axes:
+            explanation = f"Its spec names `{lone[0]}`, which has one device in this mesh, and so splits nothing."
+            locations = places.distinct([*sharding_lines.aliases_of(program, lone[0]), *locations])
     return Advice(summary, locations, _evidence(program, trial), explanation, _fix(program, trial))

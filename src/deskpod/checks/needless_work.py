@@ -1,10 +1,11 @@
-"""`needless-work`: a program uses little of a large product, or spends its time on copies. Savings are estimates."""
+"""`needless-work`: a program does work that gains it nothing. The savings are estimates."""
 
 from collections.abc import Iterable
 
-from deskpod.analysis import Finding, Kind, tried_fixes
+from deskpod.analysis import Finding, Kind, places, tried_fixes
 from deskpod.analysis.costs import CostedProgram, JobCost, WasteCheck
 from deskpod.findings import memory_text, time_text
+from deskpod.record.costs import parameter_of
 
 KIND = Kind(
     "needless-work",
@@ -14,6 +15,7 @@ KIND = Kind(
 )
 
 _COPIED_SHARE = 0.3
+_STACKED_SHARE = 0.5
 _FOR_WEIGHTS = "do that once, where the weights are loaded, and pass them in the shape, order and type that are used"
 _FOR_REPEATS = "leave the repeat out: give the other operand a dimension for the groups, so that the product shares it"
 _FOR_STATE = (
@@ -42,10 +44,49 @@ def _copied(job: JobCost, program: CostedProgram) -> Finding | None:
     )
 
 
+def _summed_early(job: JobCost, program: CostedProgram) -> Finding | None:
+    early = max(program.cost.early_sums, key=lambda each: each.saved_seconds, default=None)
+    if early is None or not job.scale_of(program).is_much_time(early.saved_seconds):
+        return None
+    if not early.rounds and program.event.program not in job.run.launched_again:
+        return None
+    axes = ", ".join(f"`{axis}`" for axis in early.axes) or "its devices"
+    each = f"each of {early.rounds} rounds" if early.rounds else "each launch"
+    total = f"`{parameter_of(early.name)}`" if early.name else "a running total"
+    return program.finding(
+        KIND,
+        f"`{program.name}` sums {memory_text(early.size)} over {axes} in {each}, and only adds that to {total}",
+        program.with_caller(early.at, "it is added here") + program.at(early.made_at, "the largest part is made here"),
+        f"by estimate, mending it saves {time_text(early.saved_seconds)} of a launch's "
+        f"{time_text(program.cost.seconds)}",
+        explanation="Each device could add up its own micro-batches, and one sum over the devices would do for all.",
+        fix=f"give the total a leading axis that is sharded along {axes}, add each shard's own gradient to it, as "
+        "from jax.vmap over that axis of the batch, and sum over that axis once, before the update",
+    )
+
+
+def _stacked_again(job: JobCost, program: CostedProgram) -> Finding | None:
+    stacks = [use for use in program.cost.live if use.is_stacked_again and use.role != "padding"]
+    size = sum(use.bytes for use in stacks)
+    if not job.scale.is_much_memory(size, _STACKED_SHARE):
+        return None
+    calls = places.calls_to(job.run, "checkpoint", "remat", "filter_checkpoint")
+    checkpoints = [places.line_of(job.run, file, call.lineno, program.hosts, "a checkpoint") for file, call in calls]
+    return program.finding(
+        KIND,
+        f"`{program.name}` computes a whole loop again for its gradient, and then keeps the values of all its rounds",
+        checkpoints[:2] + program.at(stacks[0].at, "the largest is made here") + program.callers(stacks[0].at)[:2],
+        f"{memory_text(size)} of the peak's {memory_text(program.cost.bytes)}, such as {stacks[0].type}\n"
+        "by estimate, mending it saves all of that but the loop's carries",
+        explanation="A jax.checkpoint around a scan only puts off when the values are kept.",
+        fix="put the checkpoint on the scan's body: scan(checkpoint(layer)), or nn.scan(nn.remat(Layer))",
+    )
+
+
 class NeedlessWorkCheck(WasteCheck):
     def wastes(self, job: JobCost) -> Iterable[Finding]:
         for program in job.programs:
-            yield from filter(None, [_copied(job, program)])
+            yield from filter(None, [find(job, program) for find in (_copied, _summed_early, _stacked_again)])
             for discard in program.cost.discards:
                 shape, frame = discard.type.partition("[")[2], program.frame(discard.at)
                 there = (use for use in program.cost.live if program.frame(use.at) == frame)

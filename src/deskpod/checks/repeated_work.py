@@ -1,12 +1,31 @@
-"""`repeated-work`: the devices along an axis all compute the same, and the program was better with that split."""
+"""`repeated-work`: the devices along an axis all compute the same."""
 
 from collections.abc import Iterable
 
-from deskpod.analysis import Finding, Kind, tried_fixes
-from deskpod.analysis.costs import JobCost, WasteCheck
+from deskpod.analysis import Finding, Kind, sharding_lines, tried_fixes
+from deskpod.analysis.costs import CostedProgram, JobCost, WasteCheck
 from deskpod.checks.lost_sharding import is_lost
+from deskpod.findings import time_text
 
 KIND = Kind("repeated-work", "warning")
+
+
+def _in_shard_maps(job: JobCost, program: CostedProgram) -> Iterable[Finding]:
+    if job.worthwhile(program, *tried_fixes.RESHARDINGS):  # that has been tried
+        return
+    for idle in program.cost.idle_shard_maps:
+        if job.scale_of(program).is_much_time(idle.saved_seconds):
+            axes, call = ", ".join(f"`{axis}`" for axis in idle.axes), program.at(idle.at, "its specs leave that out")
+            yield program.finding(
+                KIND,
+                f"each of {idle.repeats} devices along {axes} computes all of a shard_map in `{program.name}`",
+                call + sharding_lines.behind(program, call, idle.axes)[:2] + program.callers(idle.at)[:2],
+                f"by estimate, mending it saves {time_text(idle.saved_seconds)} of a launch's "
+                f"{time_text(program.cost.seconds)}",
+                explanation="Along an axis that no spec names, every shard gets the same arrays.",
+                fix=f"name {axes} in in_specs and out_specs, on a dimension whose parts are worked on apart, such as "
+                "the heads or the batch. If axis rules give the specs, see that they have a rule for it",
+            )
 
 
 class RepeatedWorkCheck(WasteCheck):
@@ -14,6 +33,8 @@ class RepeatedWorkCheck(WasteCheck):
         for program, trial in tried_fixes.warned_of(job, "split"):
             if not is_lost(job, program, trial):
                 yield tried_fixes.advice(job, program, trial).finding(program, KIND)
+        for program in job.programs:
+            yield from _in_shard_maps(job, program)
 
     def unchecked(self) -> Iterable[str]:
         job = JobCost(self.run)

@@ -36,7 +36,8 @@ def _whole_arguments(job: JobCost) -> Iterator[Finding]:
             explained.update(array.type for array in trial.arrays)
             advice = tried_fixes.advice(job, program, trial)
             why = job.why_whole_needlessly(program, trial)
-            advice.explanation = _EXPLANATIONS.get(why, advice.explanation)
+            if not trial.arrays[0].lone_axes:
+                advice.explanation = _EXPLANATIONS.get(why, advice.explanation)
             if why == "idle":
                 advice.fix += ". If axis rules should do that, work the shardings out inside their context"
             yield advice.finding(program, KIND)

@@ -6,6 +6,7 @@ from deskpod.programs import work
 from deskpod.programs.memory import Memory, arguments_of, results_of
 from deskpod.programs.needless import copies, discards
 from deskpod.programs.program import Program
+from deskpod.programs.repeats import early_sums, idle_shard_maps
 from deskpod.programs.schedule import Schedule
 from deskpod.programs.traffic import Traffic
 from deskpod.programs.trials import Recompile, Trials
@@ -38,6 +39,8 @@ def cost_of(program: Program, recompile: Recompile | None = None) -> ProgramCost
         upcasts=list(upcasts(program, memory)),
         discards=list(discards(program, schedule)),
         copies=copies(program, schedule, list(results.values())),
+        idle_shard_maps=list(idle_shard_maps(program, schedule)),
+        early_sums=early_sums(program, schedule),
         better_mesh=traffic.better_mesh(schedule.seconds_with),
         time=schedule.by_line(),
         untimed_kernels=schedule.untimed_kernels(),

@@ -35,11 +35,15 @@ class CannotEdit(Exception):
     pass
 
 
+def _attributes_of(port: str) -> str:
+    return port.partition(" loc(")[0].partition(" {")[2].removesuffix("}")
+
+
 def _with_attribute(port: str, name: str, value: str | None) -> str:
     """For an argument or a result, which is a type, then any attributes, and then any location. None removes it."""
     head, located, location = port.partition(" loc(")
-    kind, _, listed = head.partition(" {")
-    attributes = parse_attributes(listed.removesuffix("}")) | {name: value or ""}
+    kind = head.partition(" {")[0]
+    attributes = parse_attributes(_attributes_of(port)) | {name: value or ""}
     if value is None:
         del attributes[name]
     return f"{kind} {attributes_text(attributes) if attributes else ''}{located}{location}"
@@ -73,6 +77,11 @@ class Editor:
     def shard_argument(self, number: int, spec: Spec) -> None:
         sharding = f"#sdy.sharding{self._sharding(spec)}"
         self._arguments[number] = _with_attribute(self._arguments[number], "sdy.sharding", sharding)
+
+    def axes_named(self, number: int) -> list[str]:
+        """In an argument's spec as the job wrote it. The compiler forgets those of one device."""
+        sharding = parse_attributes(_attributes_of(self._arguments[number])).get("sdy.sharding", "")
+        return re.findall(r'"([^"]+)"', sharding)
 
     def free_argument(self, number: int) -> None:
         """Leaves its sharding to the compiler, which goes by how it is used."""

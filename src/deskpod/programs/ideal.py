@@ -168,6 +168,11 @@ class Ideal:
         bits = union(each for step in self._steps for each in self.dimensions.of(step.op) if each & bit)
         return Split(bit if came_split else bits, axes, self._mesh.size(axes), costliest_op, not came_split)
 
+    def splits_products(self, axes: tuple[str, ...]) -> bool:
+        products = [step for step in self._steps if step.op.opcode == "dot"]
+        shared = sum(step.seconds for step in products if step.used >= set(axes))
+        return shared > _ABOUT_AS_MUCH * sum(step.seconds for step in products)
+
     def _can_split(self, bit: int, axis: str) -> bool:
         return self._source_size(bit) % self._mesh.size({axis, *self._source_axes(bit)}) == 0
 

@@ -177,6 +177,7 @@ class Memory:
         use = MemoryUse(size, role, whole, sharding, program.name_behind(value), at=program.at(frames))
         if role == "saved" and any("checkpoint" in op.label.split("/") for op in _backward_users(made[0])):
             use.kept_by = "policy" if frames[:1] and frames[0][:2] in self._saved_by_policy else "checkpoint"
+        use.is_stacked_again = _is_stacked_again(made)
         return use
 
     @functools.cached_property
@@ -236,3 +237,13 @@ def _is_saved(made: list[Value]) -> bool:
     label = next((op.label for op, _ in made if op.label), "")
     users = dataflow.uses(made[0], lambda op, position: not op.label or op.opcode in dataflow.MOVES)
     return "jvp(" in label and "transpose(" not in label and any(op and op.is_backward for op, _ in users)
+
+
+def _is_stacked_again(made: list[Value]) -> bool:
+    def is_in_a_bare_loop(label: str) -> bool:
+        return "while" in label.rpartition("checkpoint")[2].split("/")
+
+    stacker = next((op for op, _ in made if op.opcode in _STACKING), None)
+    if stacker is None or "while" not in stacker.label.partition("rematted_computation")[2].split("/"):
+        return False
+    return all(is_in_a_bare_loop(op.label) for op in _backward_users(made[0]))

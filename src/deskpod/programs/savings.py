@@ -44,6 +44,8 @@ class Scale:
             if trial.added_bytes <= SHARE / 2 * sum(port.bytes for port in cost.arguments):
                 return trial.bytes <= limit and self.is_some_time(cost.seconds - trial.seconds)
             return trial.bytes <= limit / 2 and self.is_much_time(cost.seconds - trial.seconds, _FOR_MORE_MEMORY)
+        if trial.products_are_split:  # tensor parallelism has copies of the activations by design
+            return trial.bytes <= limit and self.is_much_time(cost.seconds - trial.seconds)
         if trial.edit == "split" and trial.seconds > cost.seconds:  # then the work was better repeated
             return False
         if self.is_much_time(trial.seconds - cost.seconds, _MOST_SLOWDOWN) or trial.bytes > limit:

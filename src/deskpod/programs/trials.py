@@ -119,6 +119,7 @@ class Trials:
         for is_thorough in (False, True) if split else ():
             assert split
             trial = Trial("split", list(split.axes), repeats=split.repeats, at=self._program.at(split.costliest.frames))
+            trial.products_are_split = split.is_from_the_start and ideal.splits_products(split.axes)
             yield trial, functools.partial(self._split, ideal, split, is_thorough)
 
     def _split(self, ideal: Ideal, split: Split, is_thorough: bool, editor: Editor, trial: Trial) -> None:
@@ -148,6 +149,7 @@ class Trials:
     def _shard_argument(self, number: int, spec: Spec, editor: Editor, trial: Trial) -> None:
         """The results that may take its place are sharded alike."""
         port, before = self._cost.arguments[number], self._arguments[number]
+        lone_axes = [axis for axis in editor.axes_named(number) if self._mesh.axes.get(axis) == 1]
         editor.shard_argument(number, spec)
         if trial.edit == "shard":
             editor.replace_constraints(savings.sides_of(port.type), before, spec)
@@ -155,6 +157,7 @@ class Trials:
             if (result.type, self._results[position]) == (port.type, before):
                 editor.shard_result(position, spec)
         trial.arrays.append(Resharding("argument", port.type, spec_text(before), spec_text(spec), port.at, port.name))
+        trial.arrays[-1].lone_axes = lone_axes
 
     def _spread(self, number: int, spec: Spec, axes: tuple[str, ...], skipped: int = -1) -> Spec | None:
         """An argument's sharding with these axes: each where the program has it already, or else where most fits.

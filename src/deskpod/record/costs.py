@@ -59,6 +59,9 @@ class MemoryUse(AtLine):
     kept_by: Literal["", "checkpoint", "policy"] = field(default="", repr=False, metadata=PRIVATE)
     """A saved value may be an input of a `jax.checkpoint`, or one that its policy saves."""
 
+    is_stacked_again: bool = field(default=False, repr=False, metadata=PRIVATE)
+    """Whether a loop that a `jax.checkpoint` runs again keeps it for each round, having none in its own body."""
+
 
 @dataclass
 class TimeUse(AtLine):
@@ -175,6 +178,29 @@ class Copy:
 
 
 @dataclass
+class IdleShardMap:
+    """A `shard_map` whose specs leave out some axes, along which all shards then compute the same."""
+
+    axes: list[str]
+    repeats: int
+    at: int
+    saved_seconds: float
+
+
+@dataclass
+class EarlySum:
+    """All-reduces whose results are only added to a running total."""
+
+    name: str  # of the largest total, if that is an argument
+    axes: list[str]
+    size: int  # in bytes, of one round
+    rounds: int  # of its loop, or 0 if each launch is one
+    at: int  # of the addition
+    made_at: int
+    saved_seconds: float
+
+
+@dataclass
 class BetterMesh:
     """An order of the mesh's axes that keeps more of the layers' traffic off the slow link."""
 
@@ -197,6 +223,7 @@ class Resharding:
     at: int
     name: str = ""  # of an argument
     came_as: str = ""  # the operand's sharding, where this is the place at which an axis is lost
+    lone_axes: list[str] = field(default_factory=list)  # that an argument's spec names, and that have one device
 
 
 @dataclass
@@ -217,6 +244,8 @@ class Trial:
     seconds: float = 0.0
     why_untried: str = ""
     added_bytes: int = 0  # to the arguments, by freeing them
+    products_are_split: bool = False
+    """Whether the axes of a split already share the products' work, as in tensor parallelism."""
 
     @property
     def names(self) -> list[str]:
@@ -247,6 +276,8 @@ class ProgramCost:
     trials: list[Trial] = field(default_factory=list)
     discards: list[Discard] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
+    idle_shard_maps: list[IdleShardMap] = field(default_factory=list)
+    early_sums: list[EarlySum] = field(default_factory=list)
 
     @property
     def bytes(self) -> int:
