@@ -856,3 +856,66 @@ for n in range(3):
     for finding in outcome.report["findings"]:
         assert [place["line"] for place in finding["locations"]] == [10, 8, 12]
     assert warm.deskpod("report", "--json", "report.json").report == outcome.report
+
+
+def test_axis_that_is_put_before_that_of_the_devices(warm):
+    finding = found(
+        warm,
+        """
+        total = jax.pmap(lambda rows: jax.lax.psum(rows.sum(), "d"), "d", devices=jax.local_devices())
+
+        def summed(rows):
+            return total(rows)
+
+        parts = np.ones((2, 3))
+        summed(parts[None])  # <- behind
+        """,
+    )
+    assert "has length 1. At line 11, make it jax.local_device_count()" in finding["fix"]
+
+
+def test_batch_that_a_hosts_devices_cannot_share(warm):
+    finding = found(
+        warm,
+        """
+        BATCH = 3  # <- behind
+
+        def tokens(prompts):
+            return np.zeros((len(prompts), 7))
+
+        prompts = ["a dog"] * BATCH
+        ids = tokens(prompts)
+        ids.reshape(jax.local_device_count(), -1, 7)
+        """,
+    )
+    assert "At line 5, make it a multiple of jax.local_device_count()" in finding["fix"]
+
+
+def test_numbers_that_the_jobs_own_test_refuses(warm):
+    finding = found(
+        warm,
+        """
+        class Rest:
+            def __init__(self, offset):
+                self.offset = offset
+
+            def __getitem__(self, index):
+                if index < self.offset:
+                    raise IndexError("too early")
+
+        rest = Rest(80)  # <- behind
+        example = rest[0]  # <- behind
+        """,
+    )
+    assert "`index` = 0 (from line 14) beside `self.offset` = 80 (from line 13)" in finding["fix"]
+
+
+def test_spec_that_is_written_as_a_plain_tuple(warm):
+    found(
+        warm,
+        """
+        layouts = {"embedding": ("data", None)}
+        layouts["key"] = (None, "data")  # <- behind
+        jax.jit(lambda: jnp.ones((4, 2)), out_shardings=NamedSharding(mesh, P(*layouts["key"])))()
+        """,
+    )

@@ -197,7 +197,7 @@ def advice(job: JobCost, program: CostedProgram, trial: Trial) -> Advice:
         share = "all" if trial.arrays[0].before == "P()" else "more than its share"
         summary = f"each device holds {share} of {_names(trial)} in `{program.name}`"
         explanation = "The mesh could split it."
-        if lone := trial.arrays[0].lone_axes:
-            explanation = f"Its spec names `{lone[0]}`, which has one device in this mesh, and so splits nothing."
-            locations = places.distinct([*sharding_lines.aliases_of(program, lone[0]), *locations])
+    if trial.edit in ("split", "shard") and (lone := trial.arrays[0].lone_axes):
+        explanation = f"Its spec names `{lone[0]}`, which has one device in this mesh, and so splits nothing."
+        locations = places.distinct([*sharding_lines.aliases_of(program, lone[0]), *locations])
     return Advice(summary, locations, _evidence(program, trial), explanation, _fix(program, trial))

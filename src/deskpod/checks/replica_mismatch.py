@@ -34,6 +34,10 @@ _REDUCE = (
     "a product over a sharded axis, or with pmean for a mean or its gradient. If the shards are meant to hold "
     "different rows, as after psum_scatter, name that axis in the specs. With check_vma=True JAX checks this"
 )
+_REDUCE_IN_A_RULE = (
+    "in the custom_partitioning rule, give jax.lax.psum each result that is summed over a sharded dimension, as a "
+    "weight's or a bias's gradient is, before the function for a shard returns it"
+)
 _WHY = {
     "argument": "JAX takes a NumPy, scalar or single-host argument to be the same on every host, and never checks.",
     "constant": "JAX takes an array that a jitted function captures to be the same on every host, and never checks.",
@@ -288,6 +292,18 @@ def explain_jaxs_comparison(run: History, failure: Failure) -> Finding | None:
     return None
 
 
+def _partition_rules(run: History) -> list[Location]:
+    """Where the functions that `def_partition` is given return their work for a shard, with its shardings."""
+    found = []
+    for file, call in places.calls_to(run, "def_partition"):
+        source, given = run.source(file), [*call.args[:1], *(k.value for k in call.keywords if k.arg == "partition")]
+        results = source.results_of(places.last_name(given[0])) if source and given else []
+        lines = sorted(getattr(result, "lineno", 0) for result in results) or [call.lineno]
+        note = "JAX takes this rule's word that the shards' results are equal"
+        found += [places.line_of(run, file, line, run.hosts, note) for line in lines]
+    return found[:4]
+
+
 class PartedCopiesCheck(NumbersCheck, Check):
     kind = KIND
 
@@ -305,10 +321,14 @@ class PartedCopiesCheck(NumbersCheck, Check):
                 fix=causes.fix_for(cause)
                 or "make it from one seed on every host, or send it with multihost_utils.broadcast_one_to_all",
             )
+        # A replay finds the line in a shard_map. It cannot see into a rule of the job's own for the partitioner.
+        rules = [] if how or event.places else _partition_rules(self.run)
+        fix = _REDUCE_IN_A_RULE if rules else "average the gradient behind it with jax.lax.pmean" if how else _REDUCE
         return self.finding(
             event,
             f"the copies of `{event.leaf}` part at {self.step(event)} of {name}",
             "they began equal, and a gradient updates them" if how else f"{event.facts['devices']} differ",
             explanation="Each device then goes on with a value of its own, and the job sees only the first one's.",
-            fix="average the gradient behind it with jax.lax.pmean" if how else _REDUCE,
+            more=rules,
+            fix=fix,
         )

@@ -41,6 +41,8 @@ def _is_an_object(value: Value) -> bool:
 
 
 def _has(value: Value, length: int) -> bool:
+    if re.fullmatch(r"\['.*'\]", value.text):  # such as a batch of prompts
+        return value.text.count("', '") + 1 == length
     is_numbers = re.fullmatch(r"[(\[]?[\d, ]+[)\]]?", value.text)
     texts = [value.text] if is_numbers else re.findall(r"[\w>]\[([\d,]+)\]", value.text)
     return any(str(length) in re.findall(r"\d+", text) for text in texts)
@@ -48,6 +50,9 @@ def _has(value: Value, length: int) -> bool:
 
 def _is_written(visit: Visit, length: int) -> bool:
     nodes = [node for part in visit.statement.parts for node in ast.walk(part)]
+    indices = [part for node in nodes if isinstance(node, ast.Subscript) for part in ast.walk(node.slice)]
+    if length == 1 and any(ast.unparse(part).endswith(("None", "newaxis")) for part in indices):
+        return True
     others = [node.value for node in nodes if isinstance(node, ast.keyword) and node.arg in _NAMES_AN_AXIS]
     others += [node.slice for node in nodes if isinstance(node, ast.Subscript)]
     others += [node.operand for node in nodes if isinstance(node, ast.UnaryOp)]
@@ -91,8 +96,11 @@ def _count_behind(trail: Trail, visit: Visit, end: float) -> tuple[str, Visit] |
     return None
 
 
-def _origin(trail: Trail, failing: Visit, length: int) -> Origin | None:
+def origin_of(trail: Trail, failing: Visit, length: int, path: str = "") -> Origin | None:
+    """`path` is the variable that has it at the failing statement, if that is known."""
     visit, end, name = failing, math.inf, ""
+    if path and (setter := trail.setter(failing, path)):
+        visit, end, name = setter, failing.number, path if failing.values[path].text.isdecimal() else ""
     for _ in range(_MOST_VISITS):
         if (name and _is_written(visit, length)) or not (carrier := _carrier(trail, visit, end, length)):
             break
@@ -113,7 +121,7 @@ def _disputed(message: str) -> list[list[int]]:
     return [sizes[:2], next(differing, [])]
 
 
-def _link(origin: Origin, hosts: list[int]) -> Link:
+def link_to(origin: Origin, hosts: list[int]) -> Link:
     if origin.name and not origin.name.endswith("(...)"):
         return link_at(origin.visit.statement, hosts, f"`{origin.name}` becomes {origin.length} here")
     return link_at(origin.visit.statement, hosts, f"the length {origin.length} first appears here")
@@ -148,14 +156,14 @@ def _escaped(trail: Trail, failing: Visit, origins: list[Origin], hosts: list[in
 
 
 def of_lengths(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
-    found = ([_origin(trail, failing, length) for length in lengths] for lengths in _disputed(message))
+    found = ([origin_of(trail, failing, length) for length in lengths] for lengths in _disputed(message))
     origins = next(filter(None, ([each for each in group if each] for group in found)), [])
     if not origins:
         return None
     if escaped := _escaped(trail, failing, origins, hosts):
         return escaped
     origins.sort(key=lambda origin: origin.count_of_pod is not None)
-    links = [_link(origin, hosts) for origin in origins if origin.visit is not failing]
+    links = [link_to(origin, hosts) for origin in origins if origin.visit is not failing]
     for count, asker in (origin.count_of_pod for origin in origins if origin.count_of_pod):
         if asker is not failing and all(asker is not origin.visit for origin in origins):
             links.append(link_at(asker.statement, hosts, f"this depends on {count}"))
@@ -171,3 +179,17 @@ def of_lengths(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> 
             subject = f"`{only.name}`" if only.name else "that length"
             return Cause(links, size=f"see whether {subject} is meant to be {only.length} at line {only.line}")
     return Cause(links) if links else None
+
+
+def of_own_test(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | None:
+    """Where the numbers come from that an `assert`, or the `if` before a `raise`, has refused."""
+    test = failing if isinstance(failing.statement.node, ast.Assert) else operands.guard_of(failing)
+    read = [(path, int(value.text)) for path, value in test.values.items() if value.text.isdecimal()] if test else []
+    found = [(path, origin) for path, number in read[:2] if test and (origin := origin_of(trail, test, number, path))]
+    found = [(path, origin) for path, origin in found if origin.visit is not test]
+    if not test or not found:
+        return None
+    links = [link_at(each.visit.statement, hosts, f"`{path}` gets its {each.length} here") for path, each in found]
+    refused = " beside ".join(f"`{path}` = {origin.length} (from line {origin.line})" for path, origin in found)
+    fix = f"the job's own test at line {test.statement.line} refuses {refused}. Set there a value that it allows"
+    return Cause(links, fix=fix)

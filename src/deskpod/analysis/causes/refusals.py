@@ -9,7 +9,7 @@ import itertools
 import math
 import re
 
-from deskpod.analysis.causes import lengths, operands, placements, repeats, resharding, sizes, specs
+from deskpod.analysis.causes import device_axis, lengths, operands, placements, repeats, resharding, sizes, specs
 from deskpod.analysis.causes.differences import link_at
 from deskpod.analysis.trails import Trail, Visit
 from deskpod.messages.table import says
@@ -26,10 +26,13 @@ _LONGEST_TEXT = 90
 
 def of_refusal(trail: Trail, failing: Visit, message: str, hosts: list[int], pod: Pod) -> Cause:
     cause = _by_its_inputs(trail, failing, message, hosts, pod)
-    if not cause.is_sure_of_fix and (again := repeats.of_earlier_success(trail, failing, hosts)):
-        lines = {link.line for link in again.links}
-        cause.links = [*(link for link in cause.links if link.line not in lines), *again.links]
-        cause.fix = again.fix if not cause.fix else cause.fix
+    if cause.is_sure_of_fix:
+        return cause
+    more = repeats.of_earlier_success(trail, failing, hosts)
+    if more := more or (None if cause.fix else lengths.of_own_test(trail, failing, hosts)):
+        lines = {link.line for link in more.links}
+        cause.links = [*(link for link in cause.links if link.line not in lines), *more.links]
+        cause.fix = cause.fix or more.fix
     return cause
 
 
@@ -43,6 +46,7 @@ def _by_its_inputs(trail: Trail, failing: Visit, message: str, hosts: list[int],
         or _refused_result(failing, message, hosts)
         or sizes.of_uneven_division(trail, failing, message, hosts)
         or sizes.of_wrong_number_of_parts(trail, failing, message, hosts)
+        or device_axis.of_first_axis(trail, failing, message, hosts, pod.devices_per_host)
         or _captured(trail, failing, message, hosts)
         or sizes.of_whole_beside_part(trail, failing, message, hosts)
     )

@@ -31,9 +31,12 @@ def _other_type(trail: Trail, failing: Visit, earlier: Visit, hosts: list[int]) 
             maker = operands.maker_behind(trail, value, setter, failing.number)
             note = f"`{path}` becomes {now[:_LONGEST_TEXT]} here. It was {before[:_LONGEST_TEXT]} the time before"
             fix = (
-                f"line {failing.statement.line} has worked while `{path}` was {before[:_LONGEST_TEXT]}. Keep it so at "
-                f"line {maker.statement.line}: for a short last batch, pad it or drop it"
+                f"line {failing.statement.line} has worked while `{path}` was {before[:_LONGEST_TEXT]}. See why line "
+                f"{maker.statement.line} now makes it otherwise"
             )
+            shapes = operands.shape_of(value), operands.shape_of(earlier.values[path])
+            if shapes[0][1:] == shapes[1][1:] and int(shapes[0][0]) < int(shapes[1][0]):
+                fix += ". If it is a short last batch, pad it or drop it"
             return Cause([link_at(maker.statement, hosts, note)], fix=fix)
     return None
 

@@ -20,6 +20,14 @@ def _calls(statement: Statement) -> Iterator[ast.Call]:
             yield node
 
 
+def _bare_tuples(trail: Trail, message: str) -> list[tuple[Statement, ast.Tuple]]:
+    """Keras and Flax take a spec as a plain tuple, and JAX prints that as it was written."""
+    statements = dict.fromkeys(visit.statement for visit in trail.visits)
+    nodes = ((each, node) for each in statements for part in each.parts for node in ast.walk(part))
+    tuples = ((each, node) for each, node in nodes if isinstance(node, ast.Tuple) and "'" in ast.unparse(node))
+    return [(each, node) for each, node in tuples if f"P{ast.unparse(node)}" in message]
+
+
 def _plain(spec: str) -> str:
     """JAX prints a spec with or without its last Nones."""
     return re.sub(r"(, None)*,?\)$", ")", "P" + spec[spec.index("(") :])
@@ -58,7 +66,8 @@ def writers_of_refused(trail: Trail, failing: Visit, message: str, hosts: list[i
             return _writers(trail, (path, value, setter), named.__contains__, hosts, message)
     # No operand has it, as for an out_shardings. If the job has written it in one place only, that is the one.
     statements = {visit.statement for visit in trail.visits}
-    written = [(each, call) for each in statements for call in _calls(each) if _plain(ast.unparse(call)) in named]
+    calls = [(each, call) for each in statements for call in _calls(each) if _plain(ast.unparse(call)) in named]
+    written = calls or _bare_tuples(trail, message)
     if len(written) != 1:
         return []
     ((statement, call),) = written
