@@ -88,18 +88,24 @@ class HeldCheck(Check):
             fix="keep only what you need of it: a running sum, or a copy on the host from jax.device_get",
         )
 
-    def _unused(self, job: JobCost, step: CostedProgram) -> Finding | None:
+    def _never_read_after(self, launch: PodLaunched) -> list[Held]:
         """What a loop makes is replaced in its next round. Where not all was run, the source must agree."""
-        launch = max(self._launches[step.event.program], key=lambda each: each.held_bytes)
         host = self.run.hosts[0]
         has_seen_all = not host.dry_end and not self._has_skipped_a_save
-        unused = [
+        return [
             held
             for held in launch.held
             if not ((read := self._reads.get((held.made_at, held.type))) and read.time >= launch.time)
             and host.stack(held.made_at).site not in self._in_loops
             and (has_seen_all or not may_be_used_later(self.run, host.stack(held.made_at), host.stack(launch.stack)))
         ]
+
+    def _unused(self, job: JobCost, step: CostedProgram) -> Finding | None:
+        launches = self._launches[step.event.program]
+        fullest = max(launches, key=lambda each: each.held_bytes)
+        # In a later epoch, what the set-up had made may have given way to the loop's own results.
+        candidates = map(self._never_read_after, (fullest, launches[1]))
+        unused = max(candidates, key=lambda each: sum(held.bytes for held in each))
         total = sum(held.bytes for held in unused)
         if not job.scale.is_much_memory(total - sum(use.bytes for use in whole_copies(job, step))):
             return None

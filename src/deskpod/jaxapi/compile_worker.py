@@ -108,6 +108,7 @@ def _with_stand_ins(
             if target == f"{ASKS_THE_HOST}Inspecting":
                 partitioners.listen_at(call)
 
+    no_kernel: Exception | None = None
     while True:
         partitioners.begin(rewrite)
         try:
@@ -119,6 +120,9 @@ def _with_stand_ins(
                 raise partitioners.own_fault from None
             if untuned := executables.untuned_options(str(error), settings.options):
                 settings.options |= untuned
+                no_kernel = error
+            elif no_kernel and "cublas" in str(error).lower():  # which the job has not asked for
+                raise no_kernel from None
             elif not kernels.learn_from(str(error)):
                 raise
             if dump:
