@@ -919,3 +919,55 @@ def test_spec_that_is_written_as_a_plain_tuple(warm):
         jax.jit(lambda: jnp.ones((4, 2)), out_shardings=NamedSharding(mesh, P(*layouts["key"])))()
         """,
     )
+
+
+def test_values_that_the_message_quotes(warm):
+    found(
+        warm,
+        """
+        import dataclasses
+
+        @dataclasses.dataclass
+        class Config:
+            shape: tuple = (1, 2)  # <- behind
+
+        config = Config()
+        np.array(jax.devices()).reshape(config.shape)
+        """,
+    )
+
+
+def test_axis_that_a_gather_has_added(warm):
+    finding = found(
+        warm,
+        """
+        losses = multihost_utils.process_allgather(np.ones(3))  # <- behind
+        float(losses @ np.ones(3))
+        """,
+    )
+    assert "puts an axis of the 2 hosts in front" in finding["fix"]
+
+
+def test_global_array_beside_a_hosts_own_rows(warm):
+    finding = found(
+        warm,
+        """
+        own = np.split(np.ones(8), jax.process_count())[rank]
+        batch = jax.make_array_from_process_local_data(rows, own)  # <- behind
+        jax.jit(lambda batch, mask: batch * mask)(batch, np.ones(len(own)))
+        """,
+    )
+    assert "Make the other array global" in finding["fix"]
+
+
+def test_id_of_a_device_as_its_place_on_the_host(warm):
+    finding = found(
+        warm,
+        """
+        slots = [None, None]
+        for device in jax.local_devices():  # <- behind
+            slots[device.id] = 1
+        float(step(x))
+        """,
+    )
+    assert "enumerate(jax.local_devices())" in finding["fix"]

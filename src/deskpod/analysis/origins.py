@@ -49,6 +49,7 @@ SET_ORDER = Origin(
     "iterate in a fixed order: sorted(...)",
     "gave the hosts different hash seeds",
 )
+OWN_DEVICES = Origin("the host's own devices", r"local_devices|local_mesh|addressable_|memory_stats")
 FILE = Origin(
     "a file or a service",
     r"^open$|\.(load|loads|read|read_text|read_bytes|exists|is_?file|is_?dir|latest_step|all_steps|urlopen)(\(\))?$",
@@ -70,7 +71,7 @@ _BY_NATURE = [
         "gave the hosts different hash seeds",
     ),
     Origin("a value of the process's own", r"^id$|getpid|gethostname|platform\.node"),
-    Origin("the host's own devices", r"local_devices|local_mesh|addressable_|memory_stats"),
+    OWN_DEVICES,
     Origin("the environment", r"environ|getenv"),
     Origin(
         "the order of a folder",

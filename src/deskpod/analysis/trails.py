@@ -239,13 +239,22 @@ class Trail:
                 break
             for write in _writes(visit.statement) if visit not in callers else ():
                 if _is_same_variable(use, names, visit, write) and _has_changed(visit, write, path, value):
-                    return visit
+                    return (self._default_behind(visit, names[-1]) if len(names) == 2 else None) or visit
         if is_parameter:
             return use.caller
         # A parameter of a function around this one.
         outer = (each for each in reversed(self.visits[:count]) if each.statement.scopes == use.statement.scopes[:-1])
         around = next(outer, None) if len(use.statement.scopes) > 1 else None
         return around.caller if around and names[0] in _parameters(around.statement) else None
+
+    def _default_behind(self, maker: Visit, field: str) -> Visit | None:
+        """For `config = Config()`, the line of the class that gives a field its value."""
+        match maker.statement.node:
+            case ast.Assign(value=ast.Call(ast.Name(name), [], keywords)) if not maker.inner:
+                is_given = any(keyword.arg in (field, None) for keyword in keywords)
+                own = (each for each in self.visits if each.statement.function == name and not is_given)
+                return next((each for each in own if field in map(ast.unparse, each.statement.targets)), None)
+        return None
 
 
 def _has_changed(visit: Visit, write: _Write, path: str, value: Value | None) -> bool:

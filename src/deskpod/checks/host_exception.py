@@ -136,6 +136,11 @@ def _fix_at_the_cause(cause: Cause) -> str:
     if cause.origin == origins.RANK.name and (cause.how != "value" or (parting and not cause.is_through_data)):
         line = (parting or cause.links[0]).line
         return f"the hosts part at line {line}, and this line needs what the others do there: do that on every host"
+    if cause.origin == origins.OWN_DEVICES.name and any("Device(" in link.note for link in cause.links):
+        return (
+            "a device's id, and its place in a mesh, count over all hosts. For its place on this host, use "
+            "enumerate(jax.local_devices())"
+        )
     if cause.origin == origins.RANK.name:
         return (
             "this host's share is one that the code cannot take. Divide the work so that every host gets a valid "

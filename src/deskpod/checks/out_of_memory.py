@@ -86,13 +86,15 @@ def explain(run: History, hosts: list[int], event: PodCompiled) -> Finding:
     space = f"{on_chip} " if on_chip else ""
     needed, available = pod_compiles.shortage(run, event) or (0, 0)
     is_share = event.status == "too-large" and available < run.manifest.pod.memory
+    program = CostedProgram.of(run, hosts, event)
+    where = "one device" if program and program.cost.devices == 1 else "each device"
     summary = (
-        f"`{name}` needs {memory_text(needed)} {space and 'of ' + space}on each device, "
+        f"`{name}` needs {memory_text(needed)} {space and 'of ' + space}on {where}, "
         f"{memory_text(needed - available)} more than the {memory_text(available)} it {'gets' if is_share else 'has'}"
         if needed
         else f"`{name}` does not fit in a device's {space}memory"
     )
-    if needed and not on_chip and (program := CostedProgram.of(run, hosts, event)):
+    if needed and not on_chip and program:
         return _by_line(program, summary, needed, available, is_share)
     said = gist(event.message, lines=1) if on_chip or not needed else ""
     table, in_buffers = ("", 0) if on_chip else _largest_buffers(event, needed)

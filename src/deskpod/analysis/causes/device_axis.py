@@ -23,8 +23,7 @@ def of_first_axis(trail: Trail, failing: Visit, message: str, hosts: list[int], 
         return None
     for name, value, _ in operands.inputs_of(trail, failing, math.inf):
         first = int(next(iter(operands.shape_of(value)), 0))
-        # A larger one is refused in words that say so, and is most often the pod's count in place of the host's.
-        is_wrong = first % devices if is_cut else 0 < first < devices
+        is_wrong = first % devices if is_cut else first not in (0, devices)
         path = name if name in failing.values else ""
         if is_wrong and (origin := lengths.origin_of(trail, failing, first, path)):
             wanted = "a multiple of jax.local_device_count()" if is_cut else "jax.local_device_count()"
@@ -32,6 +31,7 @@ def of_first_axis(trail: Trail, failing: Visit, message: str, hosts: list[int], 
                 f"the first axis of `{name}` is dealt out to this host's {devices} devices, and has length {first}. "
                 f"At line {origin.line}, make it {wanted}"
             )
-            fix += "" if is_cut else ", and put any other axis behind it"
+            if not is_cut:
+                fix += ", and put any other axis behind it" if first < devices else ", with only this host's share"
             return Cause([lengths.link_to(origin, hosts)], fix=fix, is_sure_of_fix=True)
     return None

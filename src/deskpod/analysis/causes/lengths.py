@@ -184,10 +184,11 @@ def of_lengths(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> 
 def of_own_test(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | None:
     """Where the numbers come from that an `assert`, or the `if` before a `raise`, has refused."""
     test = failing if isinstance(failing.statement.node, ast.Assert) else operands.guard_of(failing)
-    read = [(path, int(value.text)) for path, value in test.values.items() if value.text.isdecimal()] if test else []
-    found = [(path, origin) for path, number in read[:2] if test and (origin := origin_of(trail, test, number, path))]
-    found = [(path, origin) for path, origin in found if origin.visit is not test]
-    if not test or not found:
+    if test is None or not all(value.text.isdecimal() for value in test.values.values()):
+        return None
+    origins = [(path, origin_of(trail, test, int(value.text), path)) for path, value in list(test.values.items())[:2]]
+    found = [(path, origin) for path, origin in origins if origin and origin.visit is not test]
+    if not found:
         return None
     links = [link_at(each.visit.statement, hosts, f"`{path}` gets its {each.length} here") for path, each in found]
     refused = " beside ".join(f"`{path}` = {origin.length} (from line {origin.line})" for path, origin in found)

@@ -9,7 +9,17 @@ import itertools
 import math
 import re
 
-from deskpod.analysis.causes import device_axis, lengths, operands, placements, repeats, resharding, sizes, specs
+from deskpod.analysis.causes import (
+    device_axis,
+    lengths,
+    operands,
+    placements,
+    quoted,
+    repeats,
+    resharding,
+    sizes,
+    specs,
+)
 from deskpod.analysis.causes.differences import link_at
 from deskpod.analysis.trails import Trail, Visit
 from deskpod.messages.table import says
@@ -22,14 +32,18 @@ _ABOUT_A_NAME = re.compile(r"KeyError|not found|[Uu]nbound|[Uu]nknown|undefined|
 _TYPE = re.compile(r"\b((?:b?float|u?int|complex|bool|[fiu]|bf)\d*)\[([^\]]*)\](\{[^}]*\})?")
 _SIZES = re.compile(r"[(\[]-?\d+(, -?\d+)+[)\]]")
 _LONGEST_TEXT = 90
+_MOST_LINKS = 4
 
 
 def of_refusal(trail: Trail, failing: Visit, message: str, hosts: list[int], pod: Pod) -> Cause:
     cause = _by_its_inputs(trail, failing, message, hosts, pod)
     if cause.is_sure_of_fix:
         return cause
-    more = repeats.of_earlier_success(trail, failing, hosts)
-    if more := more or (None if cause.fix else lengths.of_own_test(trail, failing, hosts)):
+    cause.fix = cause.fix or sizes.fix_for_a_gather(trail, failing, message, pod)
+    own_test = None if cause.fix else lengths.of_own_test(trail, failing, hosts)
+    for more in filter(None, [repeats.of_earlier_success(trail, failing, hosts), own_test]):
+        if not more.fix and len(cause.links) + len(more.links) > _MOST_LINKS:
+            continue
         lines = {link.line for link in more.links}
         cause.links = [*(link for link in cause.links if link.line not in lines), *more.links]
         cause.fix = cause.fix or more.fix
@@ -62,7 +76,7 @@ def _by_its_inputs(trail: Trail, failing: Visit, message: str, hosts: list[int],
         arrays += _mesh_shape(trail, message, hosts)
     if fix := resharding.fix_for(trail, failing, message):
         return Cause(arrays, fix=fix, is_sure_of_fix=True)
-    arrays += _names(trail, failing, message, hosts)
+    arrays += _names(trail, failing, message, hosts) or quoted.links_for(trail, failing, message, hosts)
     message = re.sub(r"ids \[[^\]]*\]", "", message)  # those of devices are no sizes
     numbers = sizes.of_numbers(trail, failing, message, hosts, pod)
     if length := lengths.of_lengths(trail, failing, message, hosts):

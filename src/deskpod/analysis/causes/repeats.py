@@ -42,9 +42,6 @@ def _other_type(trail: Trail, failing: Visit, earlier: Visit, hosts: list[int]) 
 
 
 def _other_caller(failing: Visit, earlier: Visit, hosts: list[int]) -> Cause | None:
-    """A call with no new input that fails the second time has found the state that its first time has left."""
-    if failing.values != earlier.values or not all(value.is_whole for value in failing.values.values()):
-        return None
     calls = (reversed(list(visit.outwards())) for visit in (failing, earlier))
     parting = next(((now, then) for now, then in zip(*calls, strict=False) if now is not then), None)
     if parting is None:
@@ -52,6 +49,11 @@ def _other_caller(failing: Visit, earlier: Visit, hosts: list[int]) -> Cause | N
     now, then = (visit.statement for visit in parting)
     links = [link_at(then, hosts, "it has already come through, called from here")] if then is not now else []
     links += [link_at(now, hosts, "and is called again from here")] if now is not failing.statement else []
+    # A call with no new input that fails the second time has found the state that its first time has left.
+    is_a_bare_call = isinstance(failing.statement.node, ast.Expr) and not failing.inner
+    is_alike = failing.values == earlier.values and all(value.is_whole for value in failing.values.values())
+    if not (is_a_bare_call and is_alike):
+        return Cause(links) if then is not now else None
     fix = (
         f"line {failing.statement.line} has already run with the same values, and fails when it is repeated. Note "
         f"that it has been done, and skip it when line {now.line} comes to it again"
@@ -62,7 +64,4 @@ def _other_caller(failing: Visit, earlier: Visit, hosts: list[int]) -> Cause | N
 def of_earlier_success(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | None:
     if not (earlier := _last_success(trail, failing)) or failing.statement.is_loop:
         return None
-    if found := _other_type(trail, failing, earlier, hosts):
-        return found
-    is_a_bare_call = isinstance(failing.statement.node, ast.Expr) and not failing.inner
-    return _other_caller(failing, earlier, hosts) if is_a_bare_call else None
+    return _other_type(trail, failing, earlier, hosts) or _other_caller(failing, earlier, hosts)

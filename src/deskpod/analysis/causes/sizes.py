@@ -14,6 +14,7 @@ from deskpod.record.trail_file import Value
 
 _ASKS_THE_SIZE = re.compile(r"(^|\.)((local_)?device_count|(process|host)_count|(local_)?devices)$")
 _JOINS_PARTS = re.compile(r"make_array_from_process_local_data|host_local_array_to_global_array|process_allgather")
+_TAKES_A_SHARE = re.compile(r"process_(index|count)$")
 _LENGTH_ZERO = re.compile(r"(shapes?:? ?|\d)[(\[](\d+, ?)*0[,)\]]|size (is |of )?0\b|zero")
 _EXPECTED_AND_GIVEN = re.compile(r"[Ee]xpected shard shape \(([\d, ]+)\)[^()]*\(([\d, ]+)\)")
 _LONGEST_TEXT = 90
@@ -127,8 +128,21 @@ def of_whole_beside_part(trail: Trail, failing: Visit, message: str, hosts: list
     return None
 
 
-def _joined(behind: list[tuple[str, Value, Visit]], numbers: set[int], hosts: list[int], count: int) -> Cause | None:
-    """An array that is too long by the number of hosts, since each has given the whole of it as its own part."""
+def fix_for_a_gather(trail: Trail, failing: Visit, message: str, pod: Pod) -> str:
+    """What is gathered has an axis more than it had, which one host's run hides by being of length 1."""
+    for _, value, visit in operands.behind(trail, failing) if re.search(r"shape|dimension|size|rank", message) else ():
+        text = " ".join(map(ast.unparse, visit.statement.parts))
+        if "process_allgather(" in text and "tiled" not in text and operands.shape_of(value)[:1] == [str(pod.hosts)]:
+            return (
+                f"process_allgather at line {visit.statement.line} puts an axis of the {pod.hosts} hosts in front. "
+                "Reduce over that axis, or pass tiled=True to join the hosts' rows"
+            )
+    return ""
+
+
+def _joined(trail: Trail, failing: Visit, numbers: set[int], hosts: list[int], count: int) -> Cause | None:
+    """An array is longer than another by the number of hosts, since their parts of it were joined."""
+    behind = operands.behind(trail, failing)
     for _, value, visit in behind:
         call = next(filter(_JOINS_PARTS.search, operands.calls_of(visit)), None)
         lengths = {int(length) for length in re.findall(r"\w\[(\d+)", value.text)} & numbers
@@ -137,6 +151,13 @@ def _joined(behind: list[tuple[str, Value, Visit]], numbers: set[int], hosts: li
                 f"{call} at line {visit.statement.line} joins the hosts' arrays into one that is {count} times as "
                 "long. Give it only this host's rows. If each has the whole array, use jax.make_array_from_callback"
             )
+            given = (each for _, _, each in operands.behind(trail, visit))
+            if any(_TAKES_A_SHARE.search(name) for each in given for name in operands.calls_of(each)):
+                fix = (
+                    f"{call} at line {visit.statement.line} makes an array of all hosts' rows, and at line "
+                    f"{failing.statement.line} that meets one host's number of rows. Make the other array global in "
+                    "the same way, or take its length from the global array's shape"
+                )
             return Cause([link_at(visit.statement, hosts, "the hosts' arrays are joined here")], fix=fix)
     return None
 
@@ -162,7 +183,7 @@ def of_numbers(trail: Trail, failing: Visit, message: str, hosts: list[int], pod
         for call in operands.calls_of(visit)
         if _ASKS_THE_SIZE.search(call) and "mesh" not in visit.statement.source.lower()
     ]
-    if "shard" not in message.lower() and (joined := _joined(behind, numbers, hosts, pod.hosts)):
+    if "shard" not in message.lower() and (joined := _joined(trail, failing, numbers, hosts, pod.hosts)):
         return joined
     asking.sort(key=lambda each: "device" not in each[1])
     links += [link_at(visit.statement, hosts, f"this depends on {call}()") for visit, call in asking[:2]]
