@@ -971,3 +971,46 @@ def test_id_of_a_device_as_its_place_on_the_host(warm):
         """,
     )
     assert "enumerate(jax.local_devices())" in finding["fix"]
+
+
+@pytest.mark.parametrize(
+    ("body", "fix"),
+    [
+        (
+            """
+            devices, batch = jax.local_devices(), np.ones((8, 3))
+            parts = np.split(batch, len(devices))
+            arrays = list(map(jax.device_put, parts, devices))
+            jax.make_array_from_single_device_arrays(batch.shape, rows, arrays)
+            """,
+            "give the global shape at line 8, with 16",
+        ),
+        (
+            """
+            own = np.concatenate([shard.data for shard in x.addressable_shards])  # <- behind
+            labels = np.arange(8)
+            own - labels
+            """,
+            "is only this host's part",
+        ),
+        (
+            """
+            count = jax.pmap(lambda count: count + 1)(np.zeros(2))  # <- behind
+            int(count)
+            """,
+            "has a row for each of this host's devices",
+        ),
+        (
+            """
+            AXIS = "tensor"  # <- behind
+            spec = P("data", AXIS)
+            NamedSharding(mesh, spec)
+            """,
+            "spell it as the mesh does",
+        ),
+    ],
+    ids=["local-shape", "own-shards", "pmap-result", "unknown-axis"],
+)
+def test_fix_for_what_one_machine_hides(warm, body, fix):
+    needs_jax("0.10")
+    assert fix in found(warm, body)["fix"]

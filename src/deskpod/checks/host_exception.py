@@ -85,7 +85,7 @@ def _finding(run: History, failure: Failure, severity: Severity) -> Finding:
     if cause and cause.is_sure_of_fix:
         explanation = explanation.partition(" Possible causes")[0]
     explanation = (explanation + causes.staged(run, cause)).strip()
-    if cause and cause.links and (fix.startswith(_ONLY_AN_ECHO) or cause.is_sure_of_fix):
+    if cause and (cause.links or cause.origin) and (fix.startswith(_ONLY_AN_ECHO) or cause.is_sure_of_fix):
         fix = causes.fix_for(cause) or _fix_at_the_cause(cause) or fix
     if cause and cause.size and not cause.fix:
         fix = cause.size if fix.startswith(_ONLY_AN_ECHO) else f"{cause.size}, which gives that size. If so, {fix}"
@@ -135,7 +135,10 @@ def _fix_at_the_cause(cause: Cause) -> str:
         )
     if cause.origin == origins.RANK.name and (cause.how != "value" or (parting and not cause.is_through_data)):
         line = (parting or cause.links[0]).line
-        return f"the hosts part at line {line}, and this line needs what the others do there: do that on every host"
+        return (
+            f"the hosts part at line {line}, and this line needs what the others do there: do that on every host, or "
+            "keep this line under the same test"
+        )
     if cause.origin == origins.OWN_DEVICES.name and any("Device(" in link.note for link in cause.links):
         return (
             "a device's id, and its place in a mesh, count over all hosts. For its place on this host, use "

@@ -1,4 +1,4 @@
-"""Says why an array cannot be dealt out to a host's devices, one row each, as `pmap` and its helpers do."""
+"""Explains errors over an array's first axis, where that has a row for each device, as for `pmap`, or for each host."""
 
 import ast
 import math
@@ -6,6 +6,7 @@ import re
 
 from deskpod.analysis.causes import lengths, operands
 from deskpod.analysis.trails import Trail, Visit
+from deskpod.pods import Pod
 from deskpod.record.causes import Cause
 
 
@@ -35,3 +36,21 @@ def of_first_axis(trail: Trail, failing: Visit, message: str, hosts: list[int], 
                 fix += ", and put any other axis behind it" if first < devices else ", with only this host's share"
             return Cause([lengths.link_to(origin, hosts)], fix=fix, is_sure_of_fix=True)
     return None
+
+
+def fix_for_an_axis_more(trail: Trail, failing: Visit, pod: Pod) -> str:
+    """On one machine such an axis may have length 1, and pass unnoticed."""
+    for _, value, visit in operands.behind(trail, failing):
+        text = " ".join(map(ast.unparse, visit.statement.parts))
+        if "process_allgather(" in text and "tiled" not in text and operands.shape_of(value)[:1] == [str(pod.hosts)]:
+            return (
+                f"process_allgather at line {visit.statement.line} puts an axis of the {pod.hosts} hosts in front. "
+                "Reduce over that axis, or pass tiled=True to join the hosts' rows"
+            )
+    for name, value, _ in operands.inputs_of(trail, failing, math.inf):
+        if "pmap" in value.layout and operands.shape_of(value) and not _calls_a_pmap(trail, failing):
+            return (
+                f"`{name}` comes from pmap, and has a row for each of this host's devices. Take one, as with "
+                "flax.jax_utils.unreplicate, or reduce over that axis"
+            )
+    return ""

@@ -167,7 +167,14 @@ def of_lengths(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> 
     for count, asker in (origin.count_of_pod for origin in origins if origin.count_of_pod):
         if asker is not failing and all(asker is not origin.visit for origin in origins):
             links.append(link_at(asker.statement, hosts, f"this depends on {count}"))
+    own = [each for each in origins if "addressable_" in " ".join(map(ast.unparse, each.visit.statement.parts))]
     match origins:
+        case [first, second] if len(own) == 1 and own[0].length == min(first.length, second.length):
+            fix = (
+                f"the length {own[0].length} from line {own[0].line} is only this host's part. Gather all with "
+                "multihost_utils.process_allgather(x, tiled=True), or cut the other array by each shard's .index"
+            )
+            return Cause(links, fix=fix)
         case [Origin(count_of_pod=None) as fixed, Origin(count_of_pod=(count, asker)) as following]:
             fix = (
                 f"the length {following.length} follows {count} at line {asker.statement.line}, and the "

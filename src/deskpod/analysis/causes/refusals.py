@@ -8,6 +8,7 @@ import ast
 import itertools
 import math
 import re
+from collections import Counter
 
 from deskpod.analysis.causes import (
     device_axis,
@@ -29,6 +30,7 @@ from deskpod.record.causes import Cause, Link
 _REPLICATES = re.compile(r"(^|[._])replicate$|device_put_replicated")
 _ABOUT_RESULTS = re.compile(r"output|result|carry|out_specs|out_shardings|branches|return", re.IGNORECASE)
 _ABOUT_A_NAME = re.compile(r"KeyError|not found|[Uu]nbound|[Uu]nknown|undefined|[Mm]issing|duplicate")
+_ABOUT_A_SHAPE = re.compile(r"shape|dimension|size|rank|scalar")
 _TYPE = re.compile(r"\b((?:b?float|u?int|complex|bool|[fiu]|bf)\d*)\[([^\]]*)\](\{[^}]*\})?")
 _SIZES = re.compile(r"[(\[]-?\d+(, -?\d+)+[)\]]")
 _LONGEST_TEXT = 90
@@ -39,7 +41,8 @@ def of_refusal(trail: Trail, failing: Visit, message: str, hosts: list[int], pod
     cause = _by_its_inputs(trail, failing, message, hosts, pod)
     if cause.is_sure_of_fix:
         return cause
-    cause.fix = cause.fix or sizes.fix_for_a_gather(trail, failing, message, pod)
+    if _ABOUT_A_SHAPE.search(message):
+        cause.fix = cause.fix or device_axis.fix_for_an_axis_more(trail, failing, pod)
     own_test = None if cause.fix else lengths.of_own_test(trail, failing, hosts)
     for more in filter(None, [repeats.of_earlier_success(trail, failing, hosts), own_test]):
         if not more.fix and len(cause.links) + len(more.links) > _MOST_LINKS:
@@ -59,7 +62,7 @@ def _by_its_inputs(trail: Trail, failing: Visit, message: str, hosts: list[int],
         or placements.of_different_devices(trail, failing, message, hosts)
         or _refused_result(failing, message, hosts)
         or sizes.of_uneven_division(trail, failing, message, hosts)
-        or sizes.of_wrong_number_of_parts(trail, failing, message, hosts)
+        or sizes.of_wrong_number_of_parts(trail, failing, message, hosts, pod)
         or device_axis.of_first_axis(trail, failing, message, hosts, pod.devices_per_host)
         or _captured(trail, failing, message, hosts)
         or sizes.of_whole_beside_part(trail, failing, message, hosts)
@@ -176,10 +179,13 @@ def _names(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> list
     """Where the job has written a name that the message quotes, such as an axis's or a key."""
     if not _ABOUT_A_NAME.search(message):
         return []
-    quoted = set(re.findall(r"""['"]([\w./-]+)['"]""", message))
+    counts = Counter(re.findall(r"""['"]([\w./-]+)['"]""", message))
+    # A name that is also among those which the message offers is not the unknown one.
+    offered = {name for name, count in counts.items() if count > 1} if "not found in" in message else set()
+    names = counts.keys() - offered
     for _, _, visit in operands.behind(trail, failing):
         nodes = (node for part in visit.statement.parts for node in ast.walk(part))
-        written = [node.value for node in nodes if isinstance(node, ast.Constant) and node.value in quoted]
+        written = [node.value for node in nodes if isinstance(node, ast.Constant) and node.value in names]
         if written and not placements.makes_a_mesh(visit):
             return [link_at(visit.statement, hosts, f"{written[0]!r} is written here")]
     return []

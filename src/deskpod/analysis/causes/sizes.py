@@ -62,7 +62,7 @@ def of_uneven_division(trail: Trail, failing: Visit, message: str, hosts: list[i
     return None
 
 
-def of_wrong_number_of_parts(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
+def of_wrong_number_of_parts(trail: Trail, failing: Visit, message: str, hosts: list[int], pod: Pod) -> Cause | None:
     """A part is not as long as JAX expects, since the whole was divided by another number."""
     if not (shapes := _EXPECTED_AND_GIVEN.search(message)):
         return None
@@ -83,6 +83,11 @@ def of_wrong_number_of_parts(trail: Trail, failing: Visit, message: str, hosts: 
                     f"wants {whole // right} of {right}. At line {maker.line}, take `{name}` from the size of the mesh "
                     "axes that split this dimension, as with mesh.shape[name]"
                 )
+                if int(value.text) == pod.devices_per_host and wrong == right * pod.hosts:
+                    fix = (
+                        f"if these {whole} are this host's own rows, give the global shape at line "
+                        f"{failing.statement.line}, with {whole * pod.hosts}. If they are all rows: {fix}"
+                    )
                 links = [(maker, f"`{name}` becomes {value.text} here"), (visit.statement, "and divides here")]
                 return Cause([link_at(each, hosts, note) for each, note in links], fix=fix, is_sure_of_fix=True)
     return None
@@ -126,18 +131,6 @@ def of_whole_beside_part(trail: Trail, failing: Visit, message: str, hosts: list
                 note = f"`{name}` is no argument here, so each shard gets all of it"
                 return Cause([link_at(call.statement, hosts, note)], fix=fix, is_sure_of_fix=True)
     return None
-
-
-def fix_for_a_gather(trail: Trail, failing: Visit, message: str, pod: Pod) -> str:
-    """What is gathered has an axis more than it had, which one host's run hides by being of length 1."""
-    for _, value, visit in operands.behind(trail, failing) if re.search(r"shape|dimension|size|rank", message) else ():
-        text = " ".join(map(ast.unparse, visit.statement.parts))
-        if "process_allgather(" in text and "tiled" not in text and operands.shape_of(value)[:1] == [str(pod.hosts)]:
-            return (
-                f"process_allgather at line {visit.statement.line} puts an axis of the {pod.hosts} hosts in front. "
-                "Reduce over that axis, or pass tiled=True to join the hosts' rows"
-            )
-    return ""
 
 
 def _joined(trail: Trail, failing: Visit, numbers: set[int], hosts: list[int], count: int) -> Cause | None:
