@@ -1014,3 +1014,20 @@ def test_id_of_a_device_as_its_place_on_the_host(warm):
 def test_fix_for_what_one_machine_hides(warm, body, fix):
     needs_jax("0.10")
     assert fix in found(warm, body)["fix"]
+
+
+def test_indivisible_argument_is_not_taken_for_a_shards_part(warm):
+    needs_jax("0.8.0")
+    finding = found(
+        warm,
+        """
+        def attend(q, bias):
+            return jax.shard_map(lambda q, bias: q + bias, mesh=mesh, in_specs=P("data"), out_specs=P("data"))(q, bias)
+
+        def layer(q):
+            return attend(q, np.ones((1, 3)))
+
+        layer(np.ones((4, 3)))
+        """,
+    )
+    assert "do not split that axis" in finding["fix"] and "does not evenly divide 1" in finding["evidence"]

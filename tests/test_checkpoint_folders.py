@@ -1,5 +1,7 @@
 """Hosts that give Orbax different folders, by mistake and on purpose."""
 
+import tempfile
+
 import pytest
 
 START = """
@@ -50,3 +52,22 @@ def test_own_folders_on_purpose_and_links_to_one_folder_pass(workspace):
     )
     outcome = workspace.run("job.py")
     assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr
+
+
+@pytest.mark.parametrize(("test", "kinds"), [("True", ["unshared-disk"]), ("file.exists()", [])])
+def test_file_that_machines_pass_through_tmp(warm, test, kinds):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        warm.job(f"""
+            from pathlib import Path
+            from jax.experimental.multihost_utils import sync_global_devices
+            from prelude import rank
+
+            file = Path({folder!r}) / "weights"
+            if rank == 0:
+                file.write_text("weights")
+            sync_global_devices("written")
+            if {test}:
+                file.read_text()
+        """)
+        outcome = warm.run("job.py")
+    assert (outcome.status, outcome.kinds) == (0, kinds), outcome.stderr

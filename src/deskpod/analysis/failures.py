@@ -28,6 +28,7 @@ DROPPED_BY = {
     "logging": "a log call",
 }
 _LOG_NOISE = re.compile(r"\s|$|\*\*\*|Extension modules:|(Current thread|Stack|Traceback|Thread) .*\(most recent call")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _LONGEST_SUMMARY, _LONGEST_EVIDENCE = 160, 500
 # These are the job's own, even in the handler of a lost contact.
 _OF_A_BUG = ("NameError", "UnboundLocalError", "AttributeError", "KeyError", "IndexError", "TypeError")
@@ -85,7 +86,7 @@ class Failure:
         else:
             who = f"{DROPPED_BY[first.fate]} of {who}" if first.fate in DROPPED_BY else who
             self.summary = f"{who} raised {first.type}" + (f": {message}" if message else "")
-        if len({event.message for event in self.exceptions.values()}) > 1:
+        if len({_ADDRESS.sub("", event.message) for event in self.exceptions.values()}) > 1:
             lines = {host: first_line(event.message, _LONGEST_EVIDENCE) for host, event in self.exceptions.items()}
             said = places.table(lines)
         else:

@@ -49,7 +49,7 @@ SET_ORDER = Origin(
     "iterate in a fixed order: sorted(...)",
     "gave the hosts different hash seeds",
 )
-OWN_DEVICES = Origin("the host's own devices", r"local_devices|local_mesh|addressable_|memory_stats")
+OWN_DEVICES = Origin("the host's own devices", r"local_devices|local_mesh|addressable_")
 FILE = Origin(
     "a file or a service",
     r"^open$|\.(load|loads|read|read_text|read_bytes|exists|is_?file|is_?dir|latest_step|all_steps|urlopen)(\(\))?$",
@@ -71,6 +71,11 @@ _BY_NATURE = [
         "gave the hosts different hash seeds",
     ),
     Origin("a value of the process's own", r"^id$|getpid|gethostname|platform\.node"),
+    Origin(
+        "the host's own free memory",
+        r"memory_stats|virtual_memory",
+        "let all hosts take the smallest of their figures: multihost_utils.process_allgather(figure).min()",
+    ),
     OWN_DEVICES,
     Origin("the environment", r"environ|getenv"),
     Origin(

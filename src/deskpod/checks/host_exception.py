@@ -131,7 +131,8 @@ def _fix_at_the_cause(cause: Cause) -> str:
     if cause.origin == causes.CAUGHT:
         return (
             "all hosts try this, and it works for only some, as with a lock or a file that one takes first. Let host "
-            "0 alone do it, and send the outcome to the others with multihost_utils.broadcast_one_to_all"
+            "0 alone do it, and send the outcome to the others with multihost_utils.broadcast_one_to_all. If it is a "
+            "host's own threads that try it at once, put a lock around it"
         )
     if cause.origin == origins.RANK.name and (cause.how != "value" or (parting and not cause.is_through_data)):
         line = (parting or cause.links[0]).line

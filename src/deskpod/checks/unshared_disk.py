@@ -1,15 +1,17 @@
 """`unshared-disk`: hosts that must share a folder do not.
 
-They give one Orbax save different folders. Or a host waits for a file, or dies for lack of one, that only another
-host's directory has. That can happen only under `--separate-dirs`, where `probe.missed_files` records each such look.
+They give one Orbax save different folders, or pass a file through /tmp. Or a host waits for a file, or dies for lack of
+one, that only another host's directory has. That can happen only under `--separate-dirs`, where `probe.missed_files`
+records each such look.
 """
 
+import ast
 import functools
 from collections.abc import Iterable, Mapping
 
 from deskpod.analysis import Check, Failure, Fault, Finding, History, Kind, causes, places, waits
-from deskpod.findings import Severity
-from deskpod.record.events import Event, FileMissed, Raised, SaveBegun
+from deskpod.findings import Location, Severity
+from deskpod.record.events import Event, FileMissed, FileUsed, Raised, SaveBegun
 from deskpod.support import hostsets
 
 KIND = Kind("unshared-disk", "error")
@@ -19,6 +21,7 @@ _LONGEST_POLL = 12.0
 
 _STUCK_SECONDS = 3.0  # before the stall's own warning, whose advice would mislead
 _MOST_OPEN = 256
+_LOCAL_FOLDERS = ("/tmp/", "/var/tmp/", "/dev/shm/")
 
 
 class UnsharedDiskCheck(Check):
@@ -87,6 +90,62 @@ def _finding(run: History, misses: Mapping[int, FileMissed], verb: tuple[str, st
         f"{'save checkpoints' if is_orbax else 'put it'} where all hosts can read and write, such as gs:// or NFS"
         + ("" if is_orbax else ", or let every host write its own"),
     )
+
+
+class LocalFolderCheck(Check):
+    """One machine reads what another has written under /tmp, which on a laptop they share.
+
+    It counts only if the source names that folder. A path that the job was given may stand in for a shared one.
+    """
+
+    reads = (FileUsed,)
+    needs_launches = False
+
+    def start(self, run: History) -> None:
+        self._uses: dict[str, dict[tuple[bool, int], tuple[int, FileUsed]]] = {}  # by path; whether it reads; machine
+        self._lookers: set[int] = set()  # hosts that ask whether a file is there, and so may do without it
+
+    def observe(self, host: int, event: Event) -> None:
+        assert isinstance(event, FileUsed)
+        is_local = event.path.startswith(_LOCAL_FOLDERS) and not event.path.startswith(self.run.manifest.directory)
+        if is_local and event.how in ("look", "list", "glob"):
+            self._lookers.add(host)
+        has_room = event.path in self._uses or len(self._uses) < _MOST_OPEN
+        if is_local and has_room and event.how in ("read", "write", "publish"):
+            machine = host // self.run.manifest.pod.hosts_per_machine
+            self._uses.setdefault(event.path, {}).setdefault((event.how == "read", machine), (host, event))
+
+    def _written_at(self, path: str, hosts: list[int]) -> list[Location]:
+        return [
+            places.line_of(self.run, file, node.lineno, hosts, "the folder is named here")
+            for file, source in self.run.sources().items()
+            for node in source.nodes()
+            if isinstance(node, ast.Constant) and isinstance(node.value, str)
+            if f"{node.value}/".startswith(_LOCAL_FOLDERS) and path.startswith(node.value)
+        ][:1]
+
+    def warnings(self) -> Iterable[Finding]:
+        run = self.run
+        for path, uses in sorted(self._uses.items()):
+            writes = [use for (is_read, _), use in sorted(uses.items()) if not is_read]
+            reads = [use for (_, machine), use in uses.items() if (False, machine) not in uses]
+            sure = [(host, event) for host, event in reads if not event.is_careful and host not in self._lookers]
+            stacks = {host: run.hosts[host].stack(event.stack) for host, event in sure}
+            if writes and stacks and (named := self._written_at(path, sorted(stacks))):
+                (writer, write), readers = writes[0], sorted(stacks)
+                yield KIND.finding(
+                    run,
+                    stacks,
+                    f"{hostsets.hosts_that(readers, 'reads', 'read')} {path}, which only host {writer} has written",
+                    places.at(run, stacks[readers[0]], readers, "it is read here")
+                    + places.at(run, run.hosts[writer].stack(write.stack), [writer], "it is written here")
+                    + named,
+                    explanation="Here the hosts share that folder. On a pod each machine has its own.",
+                    fix="put it where all hosts can read and write, such as gs:// or NFS, or let every host write its "
+                    "own",
+                    severity="warning",
+                )
+                return
 
 
 class CheckpointFolderCheck(Check):

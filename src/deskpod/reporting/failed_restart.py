@@ -67,7 +67,9 @@ def _add(finding: Finding, first: Progress, used: str, hosts: int, now: int) -> 
     elif used not in written and family:
         fact = f"{fact}, but never {used}"
     finding.explanation = f"{fact}. {finding.explanation}".strip()
-    if fix and finding.kind == "host-exception" and not says(finding.evidence or finding.summary, "state-by-host"):
+    said = finding.evidence or finding.summary
+    has_own_advice = says(said, "state-by-host") or says(said, "restored-without-shardings")
+    if fix and finding.kind == "host-exception" and not has_own_advice:
         finding.fix = fix
     if (line := written[path]).file:
         line.note = "the first run saved it here"

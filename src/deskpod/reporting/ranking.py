@@ -69,6 +69,7 @@ CHECKS: list[type[Check]] = [
     out_of_memory.TightFitCheck,
     rank_confusion.RankCheck,
     unshared_disk.UnsharedDiskCheck,
+    unshared_disk.LocalFolderCheck,
     unshared_disk.CheckpointFolderCheck,
     idle_devices.IdleDevicesCheck,
     init_order.JoinCheck,

@@ -8,6 +8,7 @@ import re
 from deskpod.analysis.causes import operands
 from deskpod.analysis.causes.differences import link_at
 from deskpod.analysis.trails import Trail, Visit
+from deskpod.messages.table import says
 from deskpod.pods import Pod
 from deskpod.record.causes import Cause, Link
 from deskpod.record.trail_file import Value
@@ -102,6 +103,8 @@ def _cut_lengths(part: list[str], wholes: list[list[str]], numbers: set[str]) ->
 
 def of_whole_beside_part(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
     """In a `shard_map`, an array that is as long as it is outside meets one that is a shard's part."""
+    if says(message, "indivisible"):  # no shard has got anything yet
+        return None
     statements = {visit.statement for visit in trail.visits}
     if not any("shard_map" in ast.unparse(part) for statement in statements for part in statement.parts):
         return None
