@@ -849,6 +849,18 @@ for n in range(3):
     float(step(x))
     if time.time() - began < 3600:
         print(n)
+
+def others(limit):
+    if began is not None:
+        float(step(x))
+    if limit and time.time() - began > limit:
+        return
+    float(step(x))
+
+metrics = {{"loss": 1.0, "time": time.time()}}
+others(None)
+if metrics["loss"] > 0:
+    float(step(x))
 """
     warm.job(START + loop)
     outcome = warm.run("job.py")
@@ -871,7 +883,7 @@ def test_axis_that_is_put_before_that_of_the_devices(warm):
         summed(parts[None])  # <- behind
         """,
     )
-    assert "has length 1. At line 11, make it jax.local_device_count()" in finding["fix"]
+    assert "at line 11, make it jax.local_device_count()" in finding["fix"] and "replicate it" in finding["fix"]
 
 
 def test_batch_that_a_hosts_devices_cannot_share(warm):
@@ -1031,3 +1043,28 @@ def test_indivisible_argument_is_not_taken_for_a_shards_part(warm):
         """,
     )
     assert "do not split that axis" in finding["fix"] and "does not evenly divide 1" in finding["evidence"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        """
+        train, losses, batch = jax.pmap(lambda rows: rows.sum()), np.zeros(3), np.ones((2, 4))
+        for n in range(1, 4):
+            losses[n] = train(batch)[0]
+        """,
+        """
+        images = np.ones((3, 4, 5))
+        images.reshape(2, -1, 7)
+        """,
+        """
+        gathered = multihost_utils.process_allgather(np.ones((3, 6)))
+        features = gathered.reshape(-1, 6)
+        features @ np.ones((5, 2))
+        """,
+    ],
+    ids=["index", "other-axis", "axis-is-gone"],
+)
+def test_axis_of_devices_or_hosts_is_not_blamed_for_another_error(warm, body):
+    fix = found(warm, body)["fix"]
+    assert "local_device_count" not in fix and "in front" not in fix

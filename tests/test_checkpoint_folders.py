@@ -63,6 +63,7 @@ def test_file_that_machines_pass_through_tmp(warm, test, kinds):
             from prelude import rank
 
             file = Path({folder!r}) / "weights"
+            file.parent.mkdir(exist_ok=True)
             if rank == 0:
                 file.write_text("weights")
             sync_global_devices("written")

@@ -50,6 +50,7 @@ def clean(outcome):
 
 
 @gpu
+@pytest.mark.slow
 def test_partitioner_decides_the_memory_also_against_the_cache(workspace):
     job = """
     def run(size):

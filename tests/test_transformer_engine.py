@@ -84,7 +84,10 @@ def test_attention_gives_real_values_and_gradients(workspace):
 
 @gpu
 @needs_it
-@pytest.mark.parametrize(("pod", "scaling"), [("h100-16", "DelayedScaling"), ("b200-16", "MXFP8BlockScaling")])
+@pytest.mark.parametrize(
+    ("pod", "scaling"),
+    [("h100-16", "DelayedScaling"), pytest.param("b200-16", "MXFP8BlockScaling", marks=pytest.mark.slow)],
+)
 def test_quantised_layer_compiles_with_its_kernels(workspace, pod, scaling):
     kernels = " ".join(clean(dry(workspace, IMPORTS + TRAINS.format(scaling), pod=pod))["step"]["opaque_calls"])
     assert all(name in kernels for name in ("fused_attn_backward", "te_gemm", "te_norm", "quantize"))

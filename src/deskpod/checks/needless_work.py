@@ -1,11 +1,13 @@
 """`needless-work`: a program does work that gains it nothing. The savings are estimates."""
 
+from collections import Counter
 from collections.abc import Iterable
 
-from deskpod.analysis import Finding, Kind, places, tried_fixes
+from deskpod.analysis import Finding, History, Kind, places, tried_fixes
 from deskpod.analysis.costs import CostedProgram, JobCost, WasteCheck
 from deskpod.findings import memory_text, time_text
 from deskpod.record.costs import parameter_of
+from deskpod.record.events import Event, Launched
 
 KIND = Kind(
     "needless-work",
@@ -44,11 +46,21 @@ def _copied(job: JobCost, program: CostedProgram) -> Finding | None:
     )
 
 
-def _summed_early(job: JobCost, program: CostedProgram) -> Finding | None:
+def _is_read_seldom(job: JobCost, program: CostedProgram, total: str, launches: Counter[str]) -> bool:
+    """Whether several launches add to an argument for each that may use it."""
+    kind = next(port.type for port in program.cost.arguments if port.name == total)
+    others = (each for each in job.programs if each.event.function != program.event.function)
+    # The weights have its type too, and are multiplied.
+    users = (each for each in others if any(p.type == kind and not p.is_multiplied for p in each.cost.arguments))
+    uses = max((launches[each.event.function] for each in users), default=0)
+    return launches[program.event.function] >= 2 * max(1, uses)
+
+
+def _summed_early(job: JobCost, program: CostedProgram, launches: Counter[str]) -> Finding | None:
     early = max(program.cost.early_sums, key=lambda each: each.saved_seconds, default=None)
     if early is None or not job.scale_of(program).is_much_time(early.saved_seconds):
         return None
-    if not early.rounds and program.event.program not in job.run.launched_again:
+    if not program.event.has_gradient or (early.name and not _is_read_seldom(job, program, early.name, launches)):
         return None
     axes = ", ".join(f"`{axis}`" for axis in early.axes) or "its devices"
     each = f"each of {early.rounds} rounds" if early.rounds else "each launch"
@@ -84,9 +96,20 @@ def _stacked_again(job: JobCost, program: CostedProgram) -> Finding | None:
 
 
 class NeedlessWorkCheck(WasteCheck):
+    reads = (Launched,)
+
+    def start(self, run: History) -> None:
+        self._launches = Counter[str]()
+
+    def observe(self, host: int, event: Event) -> None:
+        assert isinstance(event, Launched)
+        if host == 0 and (program := self.run.hosts[0].programs.get(event.program)):
+            self._launches[program.function] += 1
+
     def wastes(self, job: JobCost) -> Iterable[Finding]:
         for program in job.programs:
-            yield from filter(None, [find(job, program) for find in (_copied, _summed_early, _stacked_again)])
+            found = _copied(job, program), _summed_early(job, program, self._launches), _stacked_again(job, program)
+            yield from filter(None, found)
             for discard in program.cost.discards:
                 shape, frame = discard.type.partition("[")[2], program.frame(discard.at)
                 there = (use for use in program.cost.live if program.frame(use.at) == frame)

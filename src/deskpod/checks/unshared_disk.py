@@ -103,17 +103,23 @@ class LocalFolderCheck(Check):
 
     def start(self, run: History) -> None:
         self._uses: dict[str, dict[tuple[bool, int], tuple[int, FileUsed]]] = {}  # by path; whether it reads; machine
-        self._lookers: set[int] = set()  # hosts that ask whether a file is there, and so may do without it
+        self._looks: set[tuple[int, str]] = set()
 
     def observe(self, host: int, event: Event) -> None:
         assert isinstance(event, FileUsed)
         is_local = event.path.startswith(_LOCAL_FOLDERS) and not event.path.startswith(self.run.manifest.directory)
-        if is_local and event.how in ("look", "list", "glob"):
-            self._lookers.add(host)
+        if is_local and event.how in ("look", "list", "glob") and len(self._looks) < _MOST_OPEN:
+            self._looks.add((host, event.path if event.how == "look" else ""))
         has_room = event.path in self._uses or len(self._uses) < _MOST_OPEN
         if is_local and has_room and event.how in ("read", "write", "publish"):
             machine = host // self.run.manifest.pod.hosts_per_machine
             self._uses.setdefault(event.path, {}).setdefault((event.how == "read", machine), (host, event))
+
+    def _may_do_without(self, host: int, read: FileUsed) -> bool:
+        """It has asked what is there. To make a folder is also to look for it, which does not count."""
+        looks = (path for looker, path in self._looks if looker == host)
+        is_asking = any(not path or not read.path.startswith(f"{path}/") for path in looks)
+        return read.is_careful or is_asking or len(self._looks) == _MOST_OPEN
 
     def _written_at(self, path: str, hosts: list[int]) -> list[Location]:
         return [
@@ -121,7 +127,7 @@ class LocalFolderCheck(Check):
             for file, source in self.run.sources().items()
             for node in source.nodes()
             if isinstance(node, ast.Constant) and isinstance(node.value, str)
-            if f"{node.value}/".startswith(_LOCAL_FOLDERS) and path.startswith(node.value)
+            if node.value.rstrip("/").startswith(_LOCAL_FOLDERS) and path.startswith(node.value)
         ][:1]
 
     def warnings(self) -> Iterable[Finding]:
@@ -129,7 +135,7 @@ class LocalFolderCheck(Check):
         for path, uses in sorted(self._uses.items()):
             writes = [use for (is_read, _), use in sorted(uses.items()) if not is_read]
             reads = [use for (_, machine), use in uses.items() if (False, machine) not in uses]
-            sure = [(host, event) for host, event in reads if not event.is_careful and host not in self._lookers]
+            sure = [(host, event) for host, event in reads if not self._may_do_without(host, event)]
             stacks = {host: run.hosts[host].stack(event.stack) for host, event in sure}
             if writes and stacks and (named := self._written_at(path, sorted(stacks))):
                 (writer, write), readers = writes[0], sorted(stacks)

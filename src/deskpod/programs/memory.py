@@ -244,6 +244,7 @@ def _is_stacked_again(made: list[Value]) -> bool:
         return "while" in label.rpartition("checkpoint")[2].split("/")
 
     stacker = next((op for op, _ in made if op.opcode in _STACKING), None)
-    if stacker is None or "while" not in stacker.label.partition("rematted_computation")[2].split("/"):
+    outside, _, inside = stacker.label.partition("rematted_computation") if stacker else ("", "", "")
+    if "while" in outside.split("/") or "while" not in inside.split("/"):  # a loop of such loops does save memory
         return False
     return all(is_in_a_bare_loop(op.label) for op in _backward_users(made[0]))

@@ -35,8 +35,8 @@ def _shard_maps(program: Program) -> Iterator[tuple[tuple[Frame, ...], set[str]]
 
 
 def idle_shard_maps(program: Program, schedule: Schedule) -> Iterator[IdleShardMap]:
-    """Along an axis that no spec names, every shard gets the same, unless it asks where it is."""
-    if "stablehlo.partition_id" in program.lowered.text:
+    """Along an axis that no spec names, every shard gets the same, unless it asks where it is or is dealt a part."""
+    if re.search(r"stablehlo\.(partition_id|reduce_scatter|all_to_all)", program.lowered.text):
         return
     sites: dict[tuple[object, ...], tuple[tuple[Frame, ...], set[str]]] = {}
     for frames, axes in _shard_maps(program):

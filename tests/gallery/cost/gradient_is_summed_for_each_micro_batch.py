@@ -23,5 +23,7 @@ def descend(w, x):
 now, by_shard, update = (jax.jit(f, donate_argnums=n) for f, n in ((add_now, 1), (add_by_shard, 1), (descend, 0)))
 w, x = make((8192, 8192)), make((4096, 8192), "data")
 total, totals = make((8192, 8192)), make((16, 8192, 8192), "data")
-for _ in range(3):
-    total, totals, w = now(w, total, x), by_shard(w, totals, x), update(w, x)
+for _ in range(2):
+    for _ in range(2):
+        total, totals = now(w, total, x), by_shard(w, totals, x)
+    w = update(w, x)

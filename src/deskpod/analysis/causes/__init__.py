@@ -53,20 +53,18 @@ def _question(about: str, *moments: Moment) -> str:
     return " ".join([about, *(f"{moment.host}@{moment.time:.6f}" for moment in moments)])
 
 
-def _step_teller(run: History) -> Callable[[Visit], bool]:
-    """Tells the visits at which hosts meet."""
+def _compare(run: History, trails: Trails, one: Moment, other: Moment) -> tuple[Differences, Trail, Trail] | None:
+    def is_step(visit: Visit) -> bool:
+        return any(visit.statement.has_line(line) for line in lines.get(visit.statement.file, ()))
+
     lines: dict[str, set[int]] = {}
     for frame in (frame for stack in run.step_stacks for frame in stack.user_frames):
         lines.setdefault(frame.file, set()).add(frame.line)
-    return lambda visit: any(visit.statement.has_line(line) for line in lines.get(visit.statement.file, ()))
-
-
-def _compare(run: History, trails: Trails, one: Moment, other: Moment) -> tuple[Differences, Trail, Trail] | None:
     first, second = trails.of(one.host), trails.of(other.host)
     if first is None or second is None:
         return None
     names = f"host {one.host}", f"host {other.host}"
-    return Differences((first, second), (one.host, other.host), names, _step_teller(run)), first, second
+    return Differences((first, second), (one.host, other.host), names, is_step), first, second
 
 
 def of_parting(run: History, one: Moment, other: Moment) -> Cause | None:
@@ -113,7 +111,7 @@ def of_clock_test(run: History, file: str, line: int) -> Cause | None:
     def answer(trails: Trails) -> Cause | None:
         trail = trails.of(hosts[-1])
         test = trail.first_visit_at(file, line) if trail else None
-        return clock_tests.of_test(trail, test, _step_teller(run), hosts) if trail and test else None
+        return clock_tests.of_test(trail, test, hosts) if trail and test else None
 
     return _from_trails(run, f"clock {file}:{line}", answer)
 

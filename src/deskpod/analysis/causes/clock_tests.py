@@ -1,32 +1,76 @@
-"""Tells whether a test has gone by this host's own clock, or by a time that the hosts have agreed on."""
+"""Tells whether a test has compared this host's own time with a limit.
 
-import itertools
+It follows only arithmetic, plain variables and the job's own functions. Any other call may share a value among hosts.
+"""
+
+import ast
 import math
-import re
-from collections.abc import Callable
 
-from deskpod.analysis import origins
-from deskpod.analysis.causes import operands
+from deskpod.analysis import origins, places
 from deskpod.analysis.causes.differences import link_at
 from deskpod.analysis.trails import Trail, Visit
 from deskpod.record.causes import Cause
+from deskpod.record.trail_file import Value
 
-_SHARES_A_VALUE = re.compile(r"bcast|broadcast|gather|all_?reduce|key_value", re.IGNORECASE)  # as MPI does, unseen
-_MOST_VISITS = 50
+_ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+_FALSE = ("None", "False", "0", "0.0")
+_DEEPEST = 12
 
 
-def of_test(trail: Trail, test: Visit, is_step: Callable[[Visit], bool], hosts: list[int]) -> Cause | None:
-    """What comes out of a statement at which the hosts meet may be the same on all."""
-    pending = [(test, math.inf)]
-    for visit, end in itertools.islice(pending, _MOST_VISITS):
-        is_finished = not (visit in test.outwards() and visit is not test)
-        if is_finished and (is_step(visit) or any(map(_SHARES_A_VALUE.search, operands.calls_of(visit)))):
-            continue
-        if origins.origin_in(visit.statement.parts, [origins.CLOCK]):
-            links = [link_at(test.statement, hosts, "each host decides this by its own clock")]
-            links += [link_at(visit.statement, hosts, "which it reads here")] if visit is not test else []
-            return Cause(links, "branch", origin=origins.CLOCK.name)
-        for _, _, source in operands.inputs_of(trail, visit, end):
-            if source:
-                pending.append((source, math.inf if source.caller is visit else visit.number))
+def _evaluated(visit: Visit, node: ast.BoolOp) -> list[ast.expr]:
+    """An `and` ends at a setting that is off."""
+    off: tuple[str, ...]
+    for number, part in enumerate(node.values if isinstance(node.op, ast.And) else ()):
+        match part:
+            case ast.Compare(setting, [ast.IsNot()], [ast.Constant(None)]):
+                off = ("None",)
+            case _:
+                setting, off = part, _FALSE
+        if visit.values.get(ast.unparse(setting), Value("")).text in off:
+            return node.values[: number + 1]
+    return node.values
+
+
+def _sources(trail: Trail, visit: Visit, node: ast.AST) -> list[tuple[Visit, ast.AST]]:
+    """The expressions whose values go into this one."""
+    parts: list[ast.expr] = []
+    match node:
+        case ast.Compare(left, [order], others) if isinstance(order, _ORDERS):
+            parts = [left, *others]
+        case ast.BoolOp():
+            parts = _evaluated(visit, node)
+        case ast.BinOp(left, _, right):
+            parts = [left, right]
+        case ast.UnaryOp(_, operand) | ast.Call(ast.Name("bool" | "int" | "float"), [operand]):
+            parts = [operand]
+        case ast.Call(ast.Attribute(span, "total_seconds")):
+            parts = [span]
+        case ast.Call(function):
+            own = (each for each in visit.results(math.inf) if each.statement.function == places.last_name(function))
+            return [(each, value) for each in own if (value := getattr(each.statement.node, "value", None))]
+        case ast.Name() | ast.Attribute() if ast.unparse(node) in visit.values:
+            setter = trail.setter(visit, ast.unparse(node))
+            is_plain = setter and setter is not visit.caller and len(setter.statement.targets) == 1
+            if setter and is_plain and isinstance(setter.statement.node, ast.Assign):
+                return [(setter, setter.statement.node.value)]
+    return [(visit, part) for part in parts]
+
+
+def _reader(trail: Trail, visit: Visit, node: ast.AST, is_compared: bool, depth: int) -> Visit | None:
+    found = origins.origin_in([node], [origins.CLOCK]) if isinstance(node, ast.Call) else None
+    if found and found[0] == ast.unparse(node):
+        return visit if is_compared else None
+    for source, part in _sources(trail, visit, node) if depth < _DEEPEST else ():
+        if reader := _reader(trail, source, part, is_compared or isinstance(node, ast.Compare), depth + 1):
+            return reader
     return None
+
+
+def of_test(trail: Trail, test: Visit, hosts: list[int]) -> Cause | None:
+    node = test.statement.node
+    reader = _reader(trail, test, node.test, False, 0) if isinstance(node, ast.If | ast.While) else None
+    if reader is None:
+        return None
+    links = [link_at(test.statement, hosts, "each host decides this by its own clock")]
+    links += [link_at(reader.statement, hosts, "which it reads here")] if reader is not test else []
+    return Cause(links, "branch", origin=origins.CLOCK.name)

@@ -8,47 +8,58 @@ from deskpod.analysis.causes import lengths, operands
 from deskpod.analysis.trails import Trail, Visit
 from deskpod.pods import Pod
 from deskpod.record.causes import Cause
+from deskpod.record.statements import is_path
 
 
-def _calls_a_pmap(trail: Trail, failing: Visit) -> bool:
-    """One that maps all its arguments, and has refused them before it traced anything."""
-    functions = (function for function in operands.calls_of(failing) if re.fullmatch(r"[\w.]+", function))
-    makers = filter(None, (trail.setter(failing, function) for function in functions))
-    texts = [" ".join(map(ast.unparse, maker.statement.parts)) for maker in makers]
-    return not failing.inner and any("pmap" in text and not re.search("in_axes|static_", text) for text in texts)
+def _given_to_a_pmap(trail: Trail, failing: Visit) -> set[str]:
+    """The arguments of one that maps them all, and has refused them before it traced anything."""
+    given = set[str]()
+    nodes = (node for part in failing.statement.parts for node in ast.walk(part))
+    for call in (node for node in nodes if isinstance(node, ast.Call) and is_path(node.func) and not failing.inner):
+        maker = trail.setter(failing, ast.unparse(call.func))
+        text = " ".join(map(ast.unparse, maker.statement.parts)) if maker else ""
+        if "pmap" in text and not re.search("in_axes|static_", text):
+            given.update(map(ast.unparse, call.args))
+    return given
 
 
 def of_first_axis(trail: Trail, failing: Visit, message: str, hosts: list[int], devices: int) -> Cause | None:
-    is_cut = re.search(rf"into shape \({devices}, ?(newaxis|-1)", message) is not None
-    if devices == 1 or not (is_cut or _calls_a_pmap(trail, failing)):
-        return None
-    for name, value, _ in operands.inputs_of(trail, failing, math.inf):
-        first = int(next(iter(operands.shape_of(value)), 0))
-        is_wrong = first % devices if is_cut else first not in (0, devices)
-        path = name if name in failing.values else ""
-        if is_wrong and (origin := lengths.origin_of(trail, failing, first, path)):
-            wanted = "a multiple of jax.local_device_count()" if is_cut else "jax.local_device_count()"
-            fix = (
-                f"the first axis of `{name}` is dealt out to this host's {devices} devices, and has length {first}. "
-                f"At line {origin.line}, make it {wanted}"
-            )
-            if not is_cut:
-                fix += ", and put any other axis behind it" if first < devices else ", with only this host's share"
-            return Cause([lengths.link_to(origin, hosts)], fix=fix, is_sure_of_fix=True)
+    cut = re.search(rf"into shape \({devices}, ?(?:newaxis|-1)([\d, ]*)\)", message)
+    mapped = _given_to_a_pmap(trail, failing)
+    for name, value, _ in operands.inputs_of(trail, failing, math.inf) if devices > 1 else ():
+        first, *rest = map(int, operands.shape_of(value) or ["0"])
+        is_cut = cut is not None and rest == list(map(int, re.findall(r"\d+", cut[1]))) and first % devices != 0
+        if not (is_cut or (name in mapped and first not in (0, devices))):
+            continue
+        if origin := lengths.origin_of(trail, failing, first, name if name in failing.values else ""):
+            fact = f"the first axis of `{name}` is dealt out to this host's {devices} devices, and has length {first}"
+            step = f"line {origin.line}, make it {'a multiple of ' if is_cut else ''}jax.local_device_count()"
+            if is_cut:
+                fix = f"At {step}"
+            elif origin.count_of_pod:
+                fix = f"At {step}, with only this host's share"
+            else:
+                fix = (
+                    f"If each device is to have a part, at {step}, and put any other axis behind it. If all are to "
+                    "have the same, as of weights, replicate it, or give it in_axes=None"
+                )
+            return Cause([lengths.link_to(origin, hosts)], fix=f"{fact}. {fix}", is_sure_of_fix=True)
     return None
 
 
 def fix_for_an_axis_more(trail: Trail, failing: Visit, pod: Pod) -> str:
     """On one machine such an axis may have length 1, and pass unnoticed."""
+    shapes = [operands.shape_of(value) for _, value, _ in operands.inputs_of(trail, failing, math.inf)]
     for _, value, visit in operands.behind(trail, failing):
+        is_still_there = operands.shape_of(value) in shapes and operands.shape_of(value)[:1] == [str(pod.hosts)]
         text = " ".join(map(ast.unparse, visit.statement.parts))
-        if "process_allgather(" in text and "tiled" not in text and operands.shape_of(value)[:1] == [str(pod.hosts)]:
+        if "process_allgather(" in text and "tiled" not in text and is_still_there:
             return (
                 f"process_allgather at line {visit.statement.line} puts an axis of the {pod.hosts} hosts in front. "
                 "Reduce over that axis, or pass tiled=True to join the hosts' rows"
             )
     for name, value, _ in operands.inputs_of(trail, failing, math.inf):
-        if "pmap" in value.layout and operands.shape_of(value) and not _calls_a_pmap(trail, failing):
+        if "pmap" in value.layout and operands.shape_of(value) and not _given_to_a_pmap(trail, failing):
             return (
                 f"`{name}` comes from pmap, and has a row for each of this host's devices. Take one, as with "
                 "flax.jax_utils.unreplicate, or reduce over that axis"

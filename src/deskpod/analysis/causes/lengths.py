@@ -195,6 +195,7 @@ def of_own_test(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | None:
         return None
     origins = [(path, origin_of(trail, test, int(value.text), path)) for path, value in list(test.values.items())[:2]]
     found = [(path, origin) for path, origin in origins if origin and origin.visit is not test]
+    found = [(path, origin) for path, origin in found if not origin.visit.statement.is_loop]  # a step is not set
     if not found:
         return None
     links = [link_at(each.visit.statement, hosts, f"`{path}` gets its {each.length} here") for path, each in found]

@@ -47,6 +47,8 @@ def _two_meshes(trail: Trail, hosts: list[int]) -> Cause | None:
 
 def _is_in_force(setter: Visit, failing: Visit) -> bool:
     is_around = any(setter.statement.encloses(visit.statement) for visit in failing.outwards())
+    if "_mesh(None)" in " ".join(map(ast.unparse, setter.statement.parts)):
+        return False
     return is_around or not isinstance(setter.statement.node, ast.With)
 
 
