@@ -12,6 +12,20 @@ def _names(node: ast.AST, context: type[ast.AST]) -> set[str]:
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, context)}
 
 
+def is_a_fallback(run: History, made: Stack) -> bool:
+    """Whether it was made for a variable that only some runs replace, as the best weights so far are."""
+    for frame in made.user_frames:
+        if (source := run.source(frame.file)) and (node := source.node_at(frame)):
+            around = [node, *source.outwards(node)]
+            maker = next(each for each in around if isinstance(each, ast.stmt))
+            scope = next(each for each in around if isinstance(each, _SCOPES))
+            loops = (each for each in ast.walk(scope) if isinstance(each, ast.For | ast.While))
+            tests = (each for loop in loops for each in ast.walk(loop) if isinstance(each, ast.If))
+            if any(_names(test, ast.Store) & _names(maker, ast.Store) for test in tests):
+                return True
+    return False
+
+
 def may_be_used_later(run: History, made: Stack, launched: Stack) -> bool:
     """It is not only if it was made for a variable before the step's loop, and nothing reads that from then on.
 

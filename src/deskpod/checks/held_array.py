@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from deskpod.analysis import Check, Finding, History, Kind, places
 from deskpod.analysis.costs import CostedProgram, JobCost
-from deskpod.analysis.later_uses import may_be_used_later
+from deskpod.analysis.later_uses import is_a_fallback, may_be_used_later
 from deskpod.analysis.pod_compiles import is_out_of_memory, limit_of
 from deskpod.checks.replicated_array import whole_copies
 from deskpod.findings import Location, memory_text
@@ -97,6 +97,7 @@ class HeldCheck(Check):
             for held in launch.held
             if not ((read := self._reads.get((held.made_at, held.type))) and read.time >= launch.time)
             and host.stack(held.made_at).site not in self._in_loops
+            and not is_a_fallback(self.run, host.stack(held.made_at))
             and (has_seen_all or not may_be_used_later(self.run, host.stack(held.made_at), host.stack(launch.stack)))
         ]
 
