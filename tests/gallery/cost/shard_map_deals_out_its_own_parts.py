@@ -9,4 +9,4 @@ def layers(w, x):
 
 specs = {"in_specs": (P(), P("data")), "out_specs": P("data")}
 step = jax.jit(jax.shard_map(layers, mesh=mesh_of(data=2, model=8), check_vma=False, **specs))
-step(make((8192, 8192)), make((65536, 8192), "data"))
+step(make((8192, 8192)), make((65536, 8192), ("data", "model")))
