@@ -68,6 +68,10 @@ class Visit:
                 found.append(visit)
         return found[::-1]
 
+    def end_for(self, user: "Visit") -> float:
+        """How much of this visit lies behind a value that `user` has from it. A function's result comes after all."""
+        return math.inf if self.caller is user else user.number
+
     def results(self, before: float) -> list["Visit"]:
         """The visits at which the user's functions have given it something."""
         return [visit for visit in self.inner if visit.result and visit.number < before]

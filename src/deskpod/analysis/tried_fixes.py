@@ -18,6 +18,7 @@ RESHARDINGS = ("split", "shard", "move", "free", "resize")
 """At most one of these is worthwhile for a program."""
 
 _LINES_LISTED = 4
+_NO_FASTER = 0.99
 
 
 @dataclass
@@ -149,7 +150,8 @@ def _split(program: CostedProgram, trial: Trial) -> tuple[str, str]:
             f"each of {trial.repeats} devices along {axes} has all of the batch in `{name}`, between its products",
             "Only the products are split along that axis, and it would be better to split the batch too.",
         )
-    summary = f"each of {trial.repeats} devices computes all of this in `{name}`"
+    does = "computes" if trial.seconds < _NO_FASTER * program.cost.seconds else "holds"
+    summary = f"each of {trial.repeats} devices {does} all of this in `{name}`"
     if trial.names:
         verb = "are" if len(trial.names) > 1 else "is"
         return f"{summary}, since {_names(trial)} {verb} not split along {axes}", "They could each do a part of it."

@@ -87,6 +87,11 @@ class Statement:
         return [child for child in own if isinstance(child, ast.expr | ast.withitem)]
 
     @functools.cached_property
+    def text(self) -> str:
+        """Of those expressions."""
+        return " ".join(map(ast.unparse, self.parts))
+
+    @functools.cached_property
     def paths(self) -> list[ast.expr]:
         found = [path for part in self.parts for path in paths_in(part)]
         if isinstance(self.node, ast.AugAssign) and is_path(self.node.target):

@@ -17,7 +17,7 @@ def _given_to_a_pmap(trail: Trail, failing: Visit) -> set[str]:
     nodes = (node for part in failing.statement.parts for node in ast.walk(part))
     for call in (node for node in nodes if isinstance(node, ast.Call) and is_path(node.func) and not failing.inner):
         maker = trail.setter(failing, ast.unparse(call.func))
-        text = " ".join(map(ast.unparse, maker.statement.parts)) if maker else ""
+        text = maker.statement.text if maker else ""
         if "pmap" in text and not re.search("in_axes|static_", text):
             given.update(map(ast.unparse, call.args))
     return given
@@ -52,7 +52,7 @@ def fix_for_an_axis_more(trail: Trail, failing: Visit, pod: Pod) -> str:
     shapes = [operands.shape_of(value) for _, value, _ in operands.inputs_of(trail, failing, math.inf)]
     for _, value, visit in operands.behind(trail, failing):
         is_still_there = operands.shape_of(value) in shapes and operands.shape_of(value)[:1] == [str(pod.hosts)]
-        text = " ".join(map(ast.unparse, visit.statement.parts))
+        text = visit.statement.text
         if "process_allgather(" in text and "tiled" not in text and is_still_there:
             return (
                 f"process_allgather at line {visit.statement.line} puts an axis of the {pod.hosts} hosts in front. "

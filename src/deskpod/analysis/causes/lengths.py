@@ -67,7 +67,7 @@ def _carrier(trail: Trail, visit: Visit, end: float, length: int) -> tuple[str, 
         for name, value, source in operands.inputs_of(trail, user, before):
             if source is None:
                 continue
-            seen_until = math.inf if source.caller is user else user.number
+            seen_until = source.end_for(user)
             if _has(value, length) and not (source.statement.is_loop and value.text.isdecimal()):  # not a step's number
                 return name, value, source, seen_until
             if _is_an_object(value) and (source, seen_until) not in pending:
@@ -92,7 +92,7 @@ def _count_behind(trail: Trail, visit: Visit, end: float) -> tuple[str, Visit] |
             return count, user
         for _, value, source in operands.inputs_of(trail, user, before):
             if source and value.text.isdecimal():
-                pending.append((source, math.inf if source.caller is user else user.number))
+                pending.append((source, source.end_for(user)))
     return None
 
 
@@ -167,7 +167,7 @@ def of_lengths(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> 
     for count, asker in (origin.count_of_pod for origin in origins if origin.count_of_pod):
         if asker is not failing and all(asker is not origin.visit for origin in origins):
             links.append(link_at(asker.statement, hosts, f"this depends on {count}"))
-    own = [each for each in origins if "addressable_" in " ".join(map(ast.unparse, each.visit.statement.parts))]
+    own = [each for each in origins if "addressable_" in each.visit.statement.text]
     match origins:
         case [first, second] if len(own) == 1 and own[0].length == min(first.length, second.length):
             fix = (

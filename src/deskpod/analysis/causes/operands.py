@@ -70,7 +70,7 @@ def way_to_maker(trail: Trail, value: Value, visit: Visit, end: float) -> list[V
         if not (source := next(iter(same[::-1] + (held if is_passing else []) + alike), None)):
             break
         is_passing = source is visit.caller
-        visit, end = source, math.inf if source.caller is visit else visit.number
+        visit, end = source, source.end_for(visit)
         way.append(visit)
     return way
 
@@ -94,7 +94,7 @@ def behind(trail: Trail, failing: Visit, through_objects: bool = False) -> list[
             if source and source not in seen and (value.digest or through_objects):
                 seen.add(source)
                 found.append((name, value, source))
-                pending.append((source, math.inf if source.caller is visit else visit.number))
+                pending.append((source, source.end_for(visit)))
     return found
 
 
@@ -115,7 +115,7 @@ def makers_of_data(trail: Trail, visit: Visit, hosts: list[int]) -> Cause:
     for user, end in itertools.islice(pending, _MOST_VISITS):
         for name, value, source in inputs_of(trail, user, end):
             if source and _HOLDS_NUMBERS.match(value.text):
-                pending.append((source, math.inf if source.caller is user else user.number))
+                pending.append((source, source.end_for(user)))
                 link = link_at(source.statement, hosts, f"`{name}` is made here")
                 links += [link] if source.statement.targets and link not in links else []
     return Cause(links[:_MOST_OPERANDS])
@@ -148,7 +148,7 @@ def maker_of(trail: Trail, visit: Visit, is_wanted: Callable[[str, Value], bool]
     """The line that has made, or chosen, one of the things that a statement works on."""
     for name, value, source in inputs_of(trail, visit, math.inf):
         if source and is_wanted(name, value):
-            maker = maker_behind(trail, value, source, math.inf if source.caller is visit else visit.number)
+            maker = maker_behind(trail, value, source, source.end_for(visit))
             return Cause([link_at(maker.statement, hosts, f"`{name}` comes from here")])
     return None
 
@@ -213,7 +213,7 @@ def operands_of(trail: Trail, failing: Visit, message: str, hosts: list[int]) ->
     inputs.sort(key=lambda each: (not is_named_in(each[1], message), not each[1].layout and "P(" in each[1].text))
     for name, value, source in inputs[:_MOST_OPERANDS]:
         if source:
-            maker = maker_behind(trail, value, source, math.inf if source.caller is failing else failing.number)
+            maker = maker_behind(trail, value, source, source.end_for(failing))
             text = value.text.partition(" [")[0] if not value.layout else value.text
             text = text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
             links.append(link_at(maker.statement, hosts, f"`{name}` becomes {text} here"))

@@ -47,7 +47,7 @@ def _two_meshes(trail: Trail, hosts: list[int]) -> Cause | None:
 
 def _is_in_force(setter: Visit, failing: Visit) -> bool:
     is_around = any(setter.statement.encloses(visit.statement) for visit in failing.outwards())
-    if "_mesh(None)" in " ".join(map(ast.unparse, setter.statement.parts)):
+    if "_mesh(None)" in setter.statement.text:
         return False
     return is_around or not isinstance(setter.statement.node, ast.With)
 
@@ -73,7 +73,7 @@ def _on_one_device(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | No
     name, value, source = next((each for each in inputs if each[1].layout == _ONE_DEVICE), ("", None, None))
     if value is None or source is None:
         return None
-    way = operands.way_to_maker(trail, value, source, math.inf if source.caller is failing else failing.number)
+    way = operands.way_to_maker(trail, value, source, source.end_for(failing))
     links = [link_at(way[-1].statement, hosts, f"`{name}` is put on one device here")]
     fix = (
         f"make `{name}` an array on the mesh. If it is each host's own part, use "

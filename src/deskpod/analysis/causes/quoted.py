@@ -23,8 +23,6 @@ def links_for(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> l
     links = []
     for name, value, source in operands.inputs_of(trail, failing, math.inf):
         if source and _is_quoted(value, message):
-            maker = operands.maker_behind(
-                trail, value, source, math.inf if source.caller is failing else failing.number
-            )
+            maker = operands.maker_behind(trail, value, source, source.end_for(failing))
             links.append(link_at(maker.statement, hosts, f"`{name}` becomes {value.text[:_LONGEST_TEXT]} here"))
     return links[:2]
