@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from harness import needs_jax
 from packaging.version import Version
+from test_gallery import HAS_TRAILS
 
 import deskpod.reporting.checker  # noqa: F401 (it loads every kind)
 from deskpod.analysis.check import KINDS
@@ -61,6 +62,8 @@ def compiler_for(options):
 def test_examples_that_need_options(warm, kind):
     if {"--compile", "--numbers"} & set(OPTIONS[kind]):
         needs_jax("0.8")
+    if "Python 3.12" in EXAMPLES[kind][0] and not HAS_TRAILS:
+        pytest.skip("needs Python 3.12 or later")
     needs_the_bug(EXAMPLES[kind][0])
     for example, kinds in zip(EXAMPLES[kind], ([kind], []), strict=True):
         warm.write("job.py", code(PREAMBLE)[0] + example)

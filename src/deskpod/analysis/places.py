@@ -14,7 +14,7 @@ from deskpod.analysis.call_stack import Stack
 from deskpod.analysis.history import History
 from deskpod.findings import HostStack, Location
 from deskpod.findings.page_data import Picture, Sharded
-from deskpod.record.events import ArrayFacts, Frame
+from deskpod.record.events import ArrayFacts, Frame, ProgramDefined
 from deskpod.support import hostsets
 
 _ROWS_SHOWN = 4
@@ -108,6 +108,12 @@ def function_name(run: History, function: str, defined_at: str, stack: Stack) ->
     return (
         stack.place.function if stack.called and stack.place and not stack.place.function.startswith("<") else function
     )
+
+
+def program_name(run: History, program: ProgramDefined, stack: Stack) -> str:
+    name = function_name(run, program.function, program.defined_at, stack)
+    is_nameless = name.startswith(("<", "_fun", "reraise_"))
+    return f"the function at {position(run, stack)}" if is_nameless else f"`{name}`"
 
 
 def merged_stacks(run: History, stacks: Mapping[int, Stack]) -> list[HostStack]:

@@ -296,11 +296,13 @@ class Trails:
             self._by_content[key] = self._by_name[name]
         return self._by_name[name]
 
-    def of(self, host: int) -> Trail | None:
+    def file_of(self, host: int) -> Path | None:
         """Of a host's processes, the one that has worked last."""
         files = list(self.scratch.path.glob(self.scratch.trail(host, "*").name))
-        latest = max(files, key=lambda file: file.stat().st_mtime_ns, default=None)
-        if latest is None:
+        return max(files, key=lambda file: file.stat().st_mtime_ns, default=None)
+
+    def of(self, host: int) -> Trail | None:
+        if (latest := self.file_of(host)) is None:
             return None
         trail = Trail(latest, self._source, self._clock)
         trail.mask(self._secrets)

@@ -94,9 +94,7 @@ def _of_container(value: Any, base: Any, depth: int) -> Value:
     texts = [part.text for part in parts]
     if base is dict:
         texts = [f"{summarise(key, _DEEPEST).text}: {text}" for key, text in zip(shown, texts, strict=False)]
-    if length > len(shown):
-        texts.append(f"{length - len(shown)} more")
-    text = _enclosed(base, ", ".join(texts))
+    text = _enclosed(base, f"{length} items: {', '.join(texts)}" if length > len(shown) else ", ".join(texts))
     keys = [repr(key) for key in items if base is dict and _is_small_scalar(key)]
     digest = _of_text(" ".join([text, *keys, *(part.digest for part in parts)])).digest
     layouts = {part.layout for part in parts} - {""}

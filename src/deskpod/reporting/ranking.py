@@ -13,7 +13,7 @@ from deskpod.checks import file_conflict, file_race, first_nan, host_crash, host
 from deskpod.checks import held_array, host_bound, kernel_race, needless_work
 from deskpod.checks import large_constant, layout_dependent, lost_sharding, missed_donation, needless_gather
 from deskpod.checks import non_addressable_fetch, non_local_device, out_of_memory, program_mismatch, rank_confusion
-from deskpod.checks import recompile, repeated_work
+from deskpod.checks import partial_result, recompile, repeated_work
 from deskpod.checks import replica_mismatch, replicated_array, same_randomness, setup_mismatch, silent_upcast
 from deskpod.checks import slow_host, slow_link, stall, stand_in_limit, tile_padding, unfinished_save, unshared_disk
 from deskpod.checks import wrong_result
@@ -79,6 +79,7 @@ CHECKS: list[type[Check]] = [
     same_randomness.RandomnessCheck,
     duplicate_data.DuplicateDataCheck,
     duplicate_data.RepeatedRowsCheck,
+    partial_result.PartialResultCheck,
     file_conflict.FileConflictCheck,
     file_race.FileRaceCheck,
     # It is slow, or waits.

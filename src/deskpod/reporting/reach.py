@@ -53,7 +53,8 @@ class Reach(EventReader):
         counts: dict[str, Counter[int]] = {}
         for (host, number), (program, stack) in self._first.items() if not self.run.manifest.watched else ():
             if self.run.source(program.defined_at.rpartition(":")[0]) or _is_called_by_user(program, stack):
-                counts.setdefault(self._name(program, stack), Counter())[host] += self._launches[host, number]
+                name = places.program_name(self.run, program, stack)
+                counts.setdefault(name, Counter())[host] += self._launches[host, number]
         ranked = sorted(counts.items(), key=lambda entry: -entry[1].total())
         functions = [
             f"{name}: {_counted(min(own.values()), 'launch', 'launches')} on {_counted(len(own), 'host', 'hosts')}"
@@ -61,11 +62,6 @@ class Reach(EventReader):
         ]
         numbers = [f"the numbers, in {_counted(self._replays, 'replay', 'replays')}"] if self._replays else []
         return functions + numbers
-
-    def _name(self, program: ProgramDefined, stack: Stack) -> str:
-        name = places.function_name(self.run, program.function, program.defined_at, stack)
-        is_nameless = name.startswith(("<", "_fun", "reraise_"))
-        return f"the function at {places.position(self.run, stack)}" if is_nameless else f"`{name}`"
 
     def unchecked(self) -> Iterator[str]:
         run = self.run

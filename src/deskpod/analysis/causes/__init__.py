@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from deskpod.analysis import origins, places
-from deskpod.analysis.call_stack import Stack
-from deskpod.analysis.causes import clock_tests, elements, operands, refusals, specs
+from deskpod.analysis.call_stack import EMPTY, Stack
+from deskpod.analysis.causes import clock_tests, elements, left_out, operands, refusals, specs
 from deskpod.analysis.causes.differences import CAUGHT as CAUGHT
 from deskpod.analysis.causes.differences import Differences
 from deskpod.analysis.causes.partings import Stretch
@@ -53,18 +53,20 @@ def _question(about: str, *moments: Moment) -> str:
     return " ".join([about, *(f"{moment.host}@{moment.time:.6f}" for moment in moments)])
 
 
-def _compare(run: History, trails: Trails, one: Moment, other: Moment) -> tuple[Differences, Trail, Trail] | None:
-    def is_step(visit: Visit) -> bool:
-        return any(visit.statement.has_line(line) for line in lines.get(visit.statement.file, ()))
-
+def _steps_of(run: History) -> Callable[[Visit], bool]:
+    """Tells the visits at which hosts meet."""
     lines: dict[str, set[int]] = {}
     for frame in (frame for stack in run.step_stacks for frame in stack.user_frames):
         lines.setdefault(frame.file, set()).add(frame.line)
+    return lambda visit: any(visit.statement.has_line(line) for line in lines.get(visit.statement.file, ()))
+
+
+def _compare(run: History, trails: Trails, one: Moment, other: Moment) -> tuple[Differences, Trail, Trail] | None:
     first, second = trails.of(one.host), trails.of(other.host)
     if first is None or second is None:
         return None
     names = f"host {one.host}", f"host {other.host}"
-    return Differences((first, second), (one.host, other.host), names, is_step), first, second
+    return Differences((first, second), (one.host, other.host), names, _steps_of(run)), first, second
 
 
 def of_parting(run: History, one: Moment, other: Moment) -> Cause | None:
@@ -217,6 +219,33 @@ def of_input_sharding(run: History, moment: Moment, name: str, axes: list[str], 
     """Where the spec is written that splits an input of a launch along these axes."""
 
     return _of_visit(run, moment, f"sharding {name}", lambda trail, at: specs.of_input(trail, at, name, axes, hosts))
+
+
+def was_followed(run: History) -> bool:
+    return _from_trails(run, "followed", lambda trails: Cause() if trails.file_of(0) else None) is not None
+
+
+def of_last_rows(run: History, moment: Moment, fed: left_out.Pass) -> Cause | None:
+    """The rows that a pass over some data has not come to. `moment` is that of its first launch."""
+
+    def answer(trails: Trails) -> Cause | None:
+        own, other = trails.of(moment.host), trails.of(max(run.hosts))
+        if not (own and other and (visit := moment.visit(own))):
+            return None
+        return left_out.of_last_rows((own, other), visit, fed, sorted(run.hosts), _steps_of(run))
+
+    return _from_trails(run, _question("last rows", moment), answer)
+
+
+def of_own_part(run: History) -> Cause | None:
+    """A number that host 0 alone reports, where the last host has another."""
+    hosts = min(run.hosts), max(run.hosts)
+
+    def answer(trails: Trails) -> Cause | None:
+        compared = _compare(run, trails, Moment(hosts[0], EMPTY, 0), Moment(hosts[1], EMPTY, 0))
+        return left_out.of_own_part(compared[0], compared[1:], hosts, _steps_of(run)) if compared else None
+
+    return _from_trails(run, "own part", answer)
 
 
 def of_guard(run: History, moment: Moment, hosts: list[int]) -> Cause | None:

@@ -83,15 +83,17 @@ def guard_of(visit: Visit) -> Visit | None:
     return test if isinstance(test.statement.node, ast.If) and test.statement.encloses(visit.statement) else None
 
 
-def behind(trail: Trail, failing: Visit, through_objects: bool = False) -> list[tuple[str, Value, Visit]]:
-    """The visits whose values have gone into the failing one, the nearest first."""
+def behind(
+    trail: Trail, failing: Visit, through_objects: bool = False, stops: Callable[[Visit], bool] = lambda visit: False
+) -> list[tuple[str, Value, Visit]]:
+    """The visits whose values have gone into the failing one, the nearest first, short of any that `stops`."""
     pending, found, seen = [(failing, math.inf)], list[tuple[str, Value, Visit]](), {failing}
     if test := guard_of(failing):
         found.append(("", Value(""), test))
         pending.append((test, math.inf))
     for visit, end in itertools.islice(pending, _MOST_VISITS):
         for name, value, source in inputs_of(trail, visit, end):
-            if source and source not in seen and (value.digest or through_objects):
+            if source and source not in seen and (value.digest or through_objects) and not stops(source):
                 seen.add(source)
                 found.append((name, value, source))
                 pending.append((source, source.end_for(visit)))
