@@ -1068,3 +1068,101 @@ def test_indivisible_argument_is_not_taken_for_a_shards_part(warm):
 def test_axis_of_devices_or_hosts_is_not_blamed_for_another_error(warm, body):
     fix = found(warm, body)["fix"]
     assert "local_device_count" not in fix and "in front" not in fix
+
+
+def test_spec_that_the_message_names_by_its_position(warm):
+    needs_jax("0.8.0")
+    finding = found(
+        warm,
+        """
+        def shift(values, offset):
+            return values + offset
+
+        by_rows = P("data")
+        for_offset = by_rows  # <- behind
+        shifted = jax.shard_map(shift, mesh=mesh, in_specs=(by_rows, for_offset), out_specs=by_rows)
+        shifted(x, np.ones(1))
+        """,
+    )
+    assert "in_specs[1] is chosen here" in finding["text"] and "do not split that axis" in finding["fix"]
+
+
+def test_second_mesh_on_a_path_that_one_host_takes(warm):
+    needs_jax("0.8.0")
+    finding = found(
+        warm,
+        """
+        own = jax.sharding.Mesh(np.array(jax.local_devices()), ("own",))  # <- behind
+        with jax.set_mesh(mesh):  # <- behind
+            if rank == 1:
+                jax.jit(lambda: jnp.zeros(4), out_shardings=NamedSharding(own, P()))()
+            float(step(x))
+        """,
+    )
+    assert "for that other mesh" in finding["fix"]
+
+
+def test_list_of_devices_that_the_failing_line_was_given(warm):
+    found(
+        warm,
+        """
+        def report(mesh):
+            devices = jax.devices()  # <- behind
+            return [device.memory_stats() for device in devices]
+
+        report(jax.sharding.Mesh(np.array(jax.devices()), ("all",)))
+        """,
+    )
+
+
+def test_part_of_a_carry_is_followed_to_its_maker(warm):
+    finding = found(
+        warm,
+        """
+        def rounded(values):
+            return values.astype("int32")  # <- behind
+
+        def advance(carry, _):
+            speed = rounded(carry["speed"])
+            return {"place": carry["place"] + 1, "speed": speed}, None
+
+        jax.lax.scan(advance, {"place": jnp.ones(2), "speed": jnp.ones(2)}, length=2)
+        """,
+    )
+    assert "astype" in finding["fix"]
+
+
+RESUMES = """\
+import json, os
+from jax.experimental.multihost_utils import sync_global_devices
+from prelude import jax, jnp, np, rank, x
+
+@jax.jit
+def train_step(state, x):
+    updated = (state[0] + x.sum(), state[1] + 1)
+    return jax.lax.cond(x.sum() > 0, lambda: updated, lambda: state)
+
+def restore():
+    with open("saved.json") as file:
+        saved = json.load(file)
+    state = [np.float32(each) for each in saved]  # <- behind
+    return 3, state
+
+start, state = restore() if os.path.exists("saved.json") else (0, (np.float32(0), np.float32(0)))
+for step in range(start, 7):
+    state = train_step(state, x)
+    if step == 2:
+        values = [float(each) for each in state]
+        if rank == 0:
+            with open("saved.json", "w") as file:
+                json.dump(values, file)
+        sync_global_devices("saved")
+"""
+
+
+def test_restart_is_compared_with_the_first_run(warm):
+    warm.job(RESUMES)
+    outcome = warm.run("--kill=1@train_step:5", "--restart", "job.py")
+    (finding,) = outcome.report["findings"]
+    assert marked(RESUMES, "behind") <= {place["line"] for place in finding["locations"]}, outcome.stderr
+    assert "gives `state` in another form" in finding["fix"]

@@ -14,6 +14,7 @@ from deskpod.analysis.step_matching import Barriers, Matcher, Step
 from deskpod.analysis.trails import Trails
 from deskpod.analysis.user_source import Source
 from deskpod.record import events
+from deskpod.record.causes import FirstRun
 from deskpod.record.costs import ProgramCost
 from deskpod.record.events import Event, Frame
 from deskpod.record.manifest import Manifest
@@ -121,6 +122,8 @@ class History:
         self.files = FileOrder()
         self.trails: Trails | None = None
         """The launcher sets this while the run's scratch folder lasts."""
+        self.first_run: FirstRun = {}
+        """And this, for a restart."""
         self.lost: int | None = None
         """The host that a drill has killed, if the others were left to go on."""
 

@@ -3,6 +3,7 @@
 The check in this file notices every host's failure. The first explainer that knows it chooses its kind.
 """
 
+import dataclasses
 import functools
 import re
 from collections.abc import Hashable, Iterable, Mapping
@@ -117,9 +118,16 @@ def _cause(run: History, failure: Failure) -> Cause | None:
     spared = [
         number for number, other in run.hosts.items() if not other.failure or failures.lost_contact(other.failure)
     ]
-    if spared and (cause := causes.of_failing_alone(run, moment, spared[0])):
-        return cause
+    alone = causes.of_failing_alone(run, moment, spared[0]) if spared else None
+    if alone and alone.how == "value":
+        return alone
     cause = causes.of_operands(run, moment, failure.hosts, failure.text)
+    if alone:  # the others have gone another way, so this line may be wrong for any host that comes to it
+        is_wrong = cause and cause.is_sure_of_fix and not alone.fix
+        return dataclasses.replace(cause, links=[*cause.links, *alone.links[:1]]) if cause and is_wrong else alone
+    if restored := causes.of_restart(run, moment, failure.hosts, failure.text):
+        is_known = cause is not None and cause.is_sure_of_fix
+        return dataclasses.replace(cause, links=[*restored.links, *cause.links]) if cause and is_known else restored
     is_a_librarys = stack.called is not None and stack.called.origin == "library"
     if is_a_librarys and not (cause and cause.fix) and (made := causes.of_object(run, moment, failure.hosts)):
         return Cause([*(cause.links if cause else ()), *made.links])

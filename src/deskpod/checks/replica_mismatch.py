@@ -32,7 +32,8 @@ _PUT_DIFFERS = "passed to device_put is not the same"
 _REDUCE = (
     "reduce the part that differs, before it is used here: with jax.lax.psum if each shard has a partial sum, as after "
     "a product over a sharded axis, or with pmean for a mean or its gradient. If the shards are meant to hold "
-    "different rows, as after psum_scatter, name that axis in the specs. With check_vma=True JAX checks this"
+    "different rows, as after psum_scatter, name that axis in the specs. Unless check_vma is off, JAX checks this "
+    "for its own operations"
 )
 _REDUCE_IN_A_RULE = (
     "in the custom_partitioning rule, give jax.lax.psum each result that is summed over a sharded dimension, as a "

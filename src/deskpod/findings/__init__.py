@@ -11,6 +11,7 @@ from deskpod.findings.costs import Change, Estimate, Point, TimeChange
 from deskpod.findings.costs import memory_text as memory_text
 from deskpod.findings.costs import time_text as time_text
 from deskpod.findings.page_data import Overview, Picture
+from deskpod.record.causes import FirstRun
 from deskpod.record.costs import PRIVATE, Collective, MemoryUse, Port, TimeUse
 
 Severity = Literal["error", "warning"]
@@ -128,6 +129,7 @@ class Progress:
     last_used: dict[int, str] = field(default_factory=dict)
     """The path that each host has read or looked for last."""
 
+    forms: FirstRun = field(default_factory=dict)
     unrestored: list[Location] = field(default_factory=list)
     """The methods that restore an object and leave some of its state out."""
 

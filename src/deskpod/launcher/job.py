@@ -24,6 +24,7 @@ from deskpod.options import DECLARED, Options, flag_of
 from deskpod.options.reading import Given, over, read_settings, same_nodes
 from deskpod.pods import TPUS, Pod, find_pod, in_machines_of_four
 from deskpod.pods.gpu_names import read_gpu_name
+from deskpod.record.causes import FirstRun
 from deskpod.record.drills import Drill
 from deskpod.support import hostsets
 from deskpod.support.credentials import secrets_in
@@ -49,6 +50,7 @@ class Job:
     drills: list[Drill] = field(default_factory=list)
     restart_on: Pod | None = None
     is_restart: bool = False
+    first_run: FirstRun = field(default_factory=dict)
     directories: Path | None = None  # where the hosts' own are, once they are made
     shown_hosts: list[int] | None = None  # whose output is shown, if not all
     is_latest: bool = True  # for `deskpod report`

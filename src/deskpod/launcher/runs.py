@@ -58,7 +58,9 @@ def run_job(job: Job, view: TerminalView, warm: WarmInterpreters | None = None) 
                 return report
             view.notice(f"restarting the job on {again.pod}")
             second = resources.enter_context(run_folders.new_record(folder.restart.path, is_restart=True))
-            restarted = _run_once(dataclasses.replace(again, directories=directories), second, view, warm)
+            forms = report.progress.forms if report.progress else {}
+            again = dataclasses.replace(again, directories=directories, first_run=forms)
+            restarted = _run_once(again, second, view, warm)
             return after_restart(report, restarted, str(Path.cwd()), job.options.ignore)
     except OSError as error:
         if isinstance(error, BrokenPipeError):

@@ -109,6 +109,7 @@ class Supervisor:
 
             self._checker = Checker(self._manifest, self._reader.blob, self._name)
             self._checker.use_trails(self._scratch, self._job.secrets)
+            self._checker.run.first_run = self._job.first_run
             if self._job.dry_hosts:
                 self._view.notice(
                     f"dry run as {name_hosts(self._job.dry_hosts)} of {self._job.pod.hosts}. Programs are compiled and "

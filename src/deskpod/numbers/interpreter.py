@@ -5,6 +5,7 @@ arrays, and a typed key is the array inside it.
 """
 
 import contextlib
+import functools
 import itertools
 import operator
 import time
@@ -206,7 +207,10 @@ class Interpreter:
             for array, atom in zip(arrays, equation.invars, strict=True)
         ]
         params = {key: None if key in ("sharding", "out_sharding") else value for key, value in equation.params.items()}
-        results = primitive.bind(*operands, **params)
+        try:
+            results = primitive.bind(*operands, **params)
+        except NotImplementedError:  # a job's own primitive may have only a lowering
+            results = jax.jit(functools.partial(primitive.bind, **params))(*operands)
         return list(map(_to_numpy, results if primitive.multiple_results else [results], avals))
 
     def _scan(self, equation: Any, inputs: list[Value], lanes: list[Lane]) -> list[Value]:

@@ -14,6 +14,7 @@ from deskpod.jaxapi.signatures import function_of
 from deskpod.jaxapi.tracebacks import Calls, calls_of
 from deskpod.numbers import collectives
 from deskpod.numbers.collectives import Lane
+from deskpod.numbers.counterparts import dimensions_worked_along
 from deskpod.numbers.interpreter import Interpreter, Value, is_inexact
 from deskpod.record.frames import origin_of
 
@@ -79,6 +80,9 @@ class Note:
     draw: Draw | None = None
     scaled: Operation | None = None
     """The first division by one number that differs between shards, such as a shard's own count or norm."""
+
+    is_reduced: bool = False
+    """Whether a sum, a maximum or the like lies behind it."""
 
     row_numbers: int = 0
     """The inputs from which rows were chosen of an array that each shard has its own part of."""
@@ -174,6 +178,7 @@ class Provenance(Interpreter):
             next((note.non_finite for note in notes if note.non_finite is not None), None),
             next((note.parted for note in notes if note.parted), None),
             scaled=next((note.scaled for note in notes if note.scaled), None),
+            is_reduced=any(note.is_reduced for note in notes),
             row_numbers=functools.reduce(operator.or_, (note.row_numbers for note in notes), 0),
             split=frozenset().union(*(note.split for note in notes)),
             rows_split=frozenset().union(*(note.rows_split for note in notes)),
@@ -213,8 +218,10 @@ class Provenance(Interpreter):
             changes["depends_on_place"] = True
         if equation.primitive.name in collectives.NAMES:
             changes["collectives"] = (*note.collectives, operation)[-_COLLECTIVES_KEPT:]
-        if operation.name == "div" and inputs[1].parts[0].size == 1 and not _is_uniform(inputs[1]):
-            changes["scaled"] = note.scaled or operation
+        if dimensions_worked_along(equation):
+            changes["is_reduced"] = True
+        if operation.name == "div" and note_of(inputs[1]).is_reduced and inputs[1].parts[0].size == 1:
+            changes["scaled"] = note.scaled or (None if _is_uniform(inputs[1]) else operation)
         if _chooses_rows(equation) and _has_own_rows(inputs[0]):
             indices = inputs[1 + operation.name.count("update")]
             changes |= self._indexed(operation, note_of(inputs[0]), note_of(indices))

@@ -6,6 +6,9 @@ The manifest keeps these, since the trails that they come from end with the run.
 from dataclasses import dataclass, field
 from typing import Literal
 
+FirstRun = dict[tuple[str, int], dict[str, dict[str, None]]]
+"""For each line that ran before a restart, the forms in which it has read each variable. No record keeps this."""
+
 
 @dataclass
 class Link:

@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from deskpod.analysis import places, resumed_state
+from deskpod.analysis import causes, places, resumed_state
 from deskpod.analysis.check import EventReader, first_place
 from deskpod.analysis.history import History
 from deskpod.checks import resume_differs
@@ -145,6 +145,8 @@ class ProgressLog(EventReader):
                 del progress.written[next(iter(progress.written))]
 
     def finished(self) -> Progress | None:
+        if self.progress and self.run.manifest.restarts:
+            self.progress.forms = causes.first_run(self.run)
         if self.progress and self.progress.states:
             self.progress.unrestored = list(resumed_state.unrestored(self.run))
             self.progress.restoring = list(resumed_state.restoring(self.run))

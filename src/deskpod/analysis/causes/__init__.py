@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 from deskpod.analysis import origins, places
 from deskpod.analysis.call_stack import EMPTY, Stack
-from deskpod.analysis.causes import clock_tests, elements, left_out, operands, refusals, specs
+from deskpod.analysis.causes import clock_tests, elements, left_out, operands, refusals, restarts, specs
 from deskpod.analysis.causes.differences import CAUGHT as CAUGHT
 from deskpod.analysis.causes.differences import Differences
 from deskpod.analysis.causes.partings import Stretch
 from deskpod.analysis.history import History
 from deskpod.analysis.trails import Trail, Trails, Visit
 from deskpod.findings import PARTING_NOTE, Location
-from deskpod.record.causes import Cause, Link
+from deskpod.record.causes import Cause, FirstRun, Link
 from deskpod.record.events import Frame
 from deskpod.record.trail_file import Value
 
@@ -176,6 +176,20 @@ def of_failing_alone(run: History, failing: Moment, spared: int) -> Cause | None
         return differences.of_ways((Stretch(own, end=visit.number + 0.5, at=visit), Stretch(other)))
 
     return _from_trails(run, _question(f"alone {spared}", failing), answer)
+
+
+def first_run(run: History) -> FirstRun:
+    trail = run.trails.of(0) if run.trails else None
+    return restarts.forms_in(trail) if trail else {}
+
+
+def of_restart(run: History, moment: Moment, hosts: list[int], message: str) -> Cause | None:
+    """What a statement was given after a restart, that it never got in the first run."""
+
+    def answer(trail: Trail, visit: Visit) -> Cause | None:
+        return restarts.of_restart(trail, visit, message, run.first_run, hosts)
+
+    return _of_visit(run, moment, "restart", answer) if run.manifest.is_restart else None
 
 
 def of_operands(run: History, moment: Moment, hosts: list[int], message: str) -> Cause | None:

@@ -10,15 +10,12 @@ import math
 import re
 from typing import NamedTuple
 
-from deskpod.analysis.causes import operands
+from deskpod.analysis.causes import counts, operands
 from deskpod.analysis.causes.differences import link_at
 from deskpod.analysis.trails import Trail, Visit
 from deskpod.record.causes import Cause, Link
 from deskpod.record.trail_file import Value
 
-_A_COUNT = re.compile(
-    r"[\w.]*\b((local_)?device_count|(process|host)_count|(local_)?devices)\(\)|[\w.]*mesh\.(shape|size)\b|\baxis_size\b"
-)
 _SHAPE = re.compile(r"[(\[]((?:\d{1,12}(?:@\w+)?, ?)*\d{1,12}(?:@\w+)?),?[)\]]")
 _NAMES_AN_AXIS = ("axis", "axes", "in_axes", "out_axes", "donate_argnums", "static_argnums")
 _MOST_VISITS = 100
@@ -72,27 +69,10 @@ def _carrier(trail: Trail, visit: Visit, end: float, length: int) -> tuple[str, 
                 return name, value, source, seen_until
             if _is_an_object(value) and (source, seen_until) not in pending:
                 pending.append((source, seen_until))
-        if user is visit and (_is_written(user, length) or _count_in(user)):
+        if user is visit and (_is_written(user, length) or counts.count_in(user)):
             break
         if _is_written(user, length):
             return "", Value(""), user, before
-    return None
-
-
-def _count_in(visit: Visit) -> str:
-    found = (_A_COUNT.search(ast.unparse(part)) for part in visit.statement.parts)
-    return next((each[0] for each in found if each), "")
-
-
-def _count_behind(trail: Trail, visit: Visit, end: float) -> tuple[str, Visit] | None:
-    """A count of the pod's that has gone into a statement by way of plain numbers."""
-    pending = [(visit, end)]
-    for user, before in itertools.islice(pending, _MOST_VISITS):
-        if count := _count_in(user):
-            return count, user
-        for _, value, source in operands.inputs_of(trail, user, before):
-            if source and value.text.isdecimal():
-                pending.append((source, source.end_for(user)))
     return None
 
 
@@ -108,7 +88,7 @@ def origin_of(trail: Trail, failing: Visit, length: int, path: str = "") -> Orig
         name = path if value.text.isdecimal() else ""
     if _is_written(visit, length):
         return Origin(length, visit, name, None)
-    count = _count_behind(trail, visit, end)
+    count = counts.count_behind(trail, visit, end)
     return Origin(length, visit, name, count) if count or visit is not failing else None
 
 

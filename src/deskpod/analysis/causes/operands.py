@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from deskpod.analysis.causes.differences import link_at
 from deskpod.analysis.trails import Trail, Visit
 from deskpod.analysis.user_source import Source
+from deskpod.messages.table import says
 from deskpod.record.causes import Cause, Link
 from deskpod.record.events import Frame
 from deskpod.record.trail_file import Value
@@ -140,7 +141,7 @@ def decider(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | None:
 
 
 def lister_of_devices(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | None:
-    for visit in (*failing.outwards(), *(visit for _, _, visit in behind(trail, failing))):
+    for visit in (failing, *(visit for _, _, visit in behind(trail, failing))):
         if any(_ALL_DEVICES.search(ast.unparse(part)) for part in visit.statement.parts):
             return Cause([link_at(visit.statement, hosts, "this lists the devices of all hosts")])
     return None
@@ -213,6 +214,8 @@ def operands_of(trail: Trail, failing: Visit, message: str, hosts: list[int]) ->
         if _is_an_operand(name, value) and name not in passed_on
     ]
     inputs.sort(key=lambda each: (not is_named_in(each[1], message), not each[1].layout and "P(" in each[1].text))
+    if says(message, "indivisible"):  # that is about one array
+        inputs = [each for each in inputs if is_named_in(each[1], message)] or inputs
     for name, value, source in inputs[:_MOST_OPERANDS]:
         if source:
             maker = maker_behind(trail, value, source, source.end_for(failing))

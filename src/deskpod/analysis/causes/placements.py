@@ -27,9 +27,10 @@ def mesh_makers(trail: Trail) -> list[Statement]:
 def of_different_devices(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
     if not says(message, "meshes-differ"):
         return None
-    if not re.search(r"ids \[\d+\]", message):
-        return _two_meshes(trail, hosts)
-    return _under_a_mesh(trail, failing, message, hosts) or _on_one_device(trail, failing, hosts)
+    is_of_one_device = re.search(r"ids \[\d+\]", message) is not None
+    if setter := _mesh_in_force(trail, failing) if "context mesh" in message else None:
+        return _under_a_mesh(trail, setter, failing, is_of_one_device, hosts)
+    return _on_one_device(trail, failing, hosts) if is_of_one_device else _two_meshes(trail, hosts)
 
 
 def _two_meshes(trail: Trail, hosts: list[int]) -> Cause | None:
@@ -52,19 +53,32 @@ def _is_in_force(setter: Visit, failing: Visit) -> bool:
     return is_around or not isinstance(setter.statement.node, ast.With)
 
 
-def _under_a_mesh(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
-    """While a mesh is set, every operation runs on all of its devices."""
+def _mesh_in_force(trail: Trail, failing: Visit) -> Visit | None:
     earlier = (visit for visit in reversed(trail.visits) if visit.number < failing.number)
     setting = (visit for visit in earlier if any(map(_SETS_THE_MESH.search, operands.calls_of(visit))))
-    in_force = (visit for visit in setting if _is_in_force(visit, failing))
-    if "context mesh" not in message or not (setter := next(in_force, None)):
-        return None
+    return next((visit for visit in setting if _is_in_force(visit, failing)), None)
+
+
+def _under_a_mesh(trail: Trail, setter: Visit, failing: Visit, is_of_one_device: bool, hosts: list[int]) -> Cause:
+    """While a mesh is set, every operation runs on all of its devices."""
+    links = [link_at(setter.statement, hosts, "the mesh is set here")]
     fix = (
-        f"line {setter.statement.line} makes every operation run on the whole mesh, and line {failing.statement.line} "
-        "works on an array of one device. If that is a piece of a larger array, do this in NumPy before it is put on "
-        "its device, or under `with jax.set_mesh(None):`. Otherwise put it on the mesh with jax.device_put"
+        f"line {setter.statement.line} makes every operation run on that whole mesh, and line {failing.statement.line}"
     )
-    return Cause([link_at(setter.statement, hosts, "the mesh is set here")], fix=fix, is_sure_of_fix=True)
+    if is_of_one_device:
+        fix += (
+            " works on an array of one device. If that is a piece of a larger array, do this in NumPy before it is put "
+            "on its device, or under `with jax.set_mesh(None):`. Otherwise put it on the mesh with jax.device_put"
+        )
+        return Cause(links, fix=fix, is_sure_of_fix=True)
+    own = {visit.statement for _, _, visit in operands.behind(trail, setter, through_objects=True)}
+    others = [each for each in mesh_makers(trail) if each not in own and each is not setter.statement]
+    links += [link_at(each, hosts, "another mesh is made here") for each in others[:2]]
+    fix += (
+        " works on another. Put `with jax.set_mesh(...)` for that other mesh around it, or do it outside the first. If "
+        "only one mesh is meant, make only one"
+    )
+    return Cause(links, fix=fix, is_sure_of_fix=True)
 
 
 def _on_one_device(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | None:

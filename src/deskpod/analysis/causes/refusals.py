@@ -11,6 +11,7 @@ import re
 from collections import Counter
 
 from deskpod.analysis.causes import (
+    counts,
     device_axis,
     lengths,
     operands,
@@ -60,7 +61,7 @@ def _by_its_inputs(trail: Trail, failing: Visit, message: str, hosts: list[int],
         or _donation(trail, failing, hosts)
         or _replicated_twice(trail, message, hosts)
         or placements.of_different_devices(trail, failing, message, hosts)
-        or _refused_result(failing, message, hosts)
+        or _refused_result(trail, failing, message, hosts)
         or sizes.of_uneven_division(trail, failing, message, hosts)
         or sizes.of_wrong_number_of_parts(trail, failing, message, hosts, pod)
         or device_axis.of_first_axis(trail, failing, message, hosts, pod.devices_per_host)
@@ -81,7 +82,7 @@ def _by_its_inputs(trail: Trail, failing: Visit, message: str, hosts: list[int],
         return Cause(arrays, fix=fix, is_sure_of_fix=True)
     arrays += _names(trail, failing, message, hosts) or quoted.links_for(trail, failing, message, hosts)
     message = re.sub(r"ids \[[^\]]*\]", "", message)  # those of devices are no sizes
-    numbers = sizes.of_numbers(trail, failing, message, hosts, pod)
+    numbers = counts.of_numbers(trail, failing, message, hosts, pod)
     if length := lengths.of_lengths(trail, failing, message, hosts):
         lines = {link.line for link in length.links}
         others = [link for link in (*arrays[:1], *numbers.links, *arrays[1:]) if link.line not in lines]
@@ -179,10 +180,10 @@ def _names(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> list
     """Where the job has written a name that the message quotes, such as an axis's or a key."""
     if not _ABOUT_A_NAME.search(message):
         return []
-    counts = Counter(re.findall(r"""['"]([\w./-]+)['"]""", message))
+    mentions = Counter(re.findall(r"""['"]([\w./-]+)['"]""", message))
     # A name that is also among those which the message offers is not the unknown one.
-    offered = {name for name, count in counts.items() if count > 1} if "not found in" in message else set()
-    names = counts.keys() - offered
+    offered = {name for name, count in mentions.items() if count > 1} if "not found in" in message else set()
+    names = mentions.keys() - offered
     for _, _, visit in operands.behind(trail, failing):
         nodes = (node for part in visit.statement.parts for node in ast.walk(part))
         written = [node.value for node in nodes if isinstance(node, ast.Constant) and node.value in names]
@@ -224,7 +225,7 @@ def _mesh_shape(trail: Trail, message: str, hosts: list[int]) -> list[Link]:
     return [link_at(made.statement, hosts, "the mesh gets its shape here")]
 
 
-def _refused_result(failing: Visit, message: str, hosts: list[int]) -> Cause | None:
+def _refused_result(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
     """JAX has called a function of the user's, as for a loop's body or a gradient's rule, and refuses what it gives."""
     last = next(iter(failing.results(math.inf)[::-1]), None)
     called = {call.rpartition(".")[2] for call in operands.calls_of(failing)}
@@ -232,7 +233,14 @@ def _refused_result(failing: Visit, message: str, hosts: list[int]) -> Cause | N
         return None
     note = f"JAX refuses what this returns: {last.result.text[:_LONGEST_TEXT]}"
     fix = _fix_for_types(message, last.statement.line)
-    return Cause([link_at(last.statement, hosts, note)], fix=fix, is_sure_of_fix=bool(fix))
+    links = [link_at(last.statement, hosts, note)]
+    # The message names the part at fault, as in data['factor'].
+    keys = re.findall(r"\['(\w+)'\]|\w\.(\w+) has type", message)
+    for path in (path for pair in keys[:1] for path in pair if path in last.values):
+        if (setter := trail.setter(last, path)) and setter is not last.caller:
+            maker = next(reversed(setter.results(math.inf)), setter)
+            links.append(link_at(maker.statement, hosts, f"`{path}` becomes {last.values[path].text[:_LONGEST_TEXT]}"))
+    return Cause(links, fix=fix, is_sure_of_fix=bool(fix))
 
 
 def _fix_for_types(message: str, line: int) -> str:

@@ -3,7 +3,7 @@
 import ast
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from deskpod.analysis.causes import operands
 from deskpod.analysis.trails import Trail, Visit
@@ -12,6 +12,7 @@ from deskpod.record.statements import Statement
 from deskpod.record.trail_file import Value
 
 SPEC = r"P\((?:[^()]|\([^()]*\))*\)"
+_ENTRY = re.compile(r"\b((?:in|out)_specs)\[(\d{1,6})\]")
 
 
 def _calls(statement: Statement) -> Iterator[ast.Call]:
@@ -59,28 +60,62 @@ def _writers(
     return []
 
 
+def _by_position(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> list[Link]:
+    """The entry that a message means by `in_specs[4]`, and the line that has chosen it if it is a variable."""
+    if not (entry := _ENTRY.search(message)):
+        return []
+    earlier = [visit for visit in reversed(trail.visits) if visit.number <= failing.number]
+    mapped = re.search(r"function '(\w+)'", message)
+    named = [each for each in earlier if mapped and re.search(rf"\b{mapped[1]}\b", each.statement.text)]
+    decorated = [each for each in earlier if mapped and getattr(each.statement.node, "name", "") == mapped[1]]
+    for visit in (failing, *named, *decorated):
+        for node in (node for part in visit.statement.parts for node in ast.walk(part)):
+            match node:
+                case ast.keyword(name, ast.Tuple(specs)) if name == entry[1] and int(entry[2]) < len(specs):
+                    spec, statement = specs[int(entry[2])], visit.statement
+                    setter = trail.setter(visit, ast.unparse(spec)) if ast.unparse(spec) in visit.values else None
+                    line, statement = (setter.statement.line, setter.statement) if setter else (spec.lineno, statement)
+                    return [Link(statement.file, line, hosts, f"{entry[0]} is chosen here", statement.function)]
+    return []
+
+
 def writers_of_refused(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> list[Link]:
+    by_value = _by_value(trail, failing, message, hosts)
+    by_position = _by_position(trail, failing, message, hosts)
+    return by_position + [link for link in by_value if link.line not in {each.line for each in by_position}]
+
+
+def _by_value(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> list[Link]:
     named = {_plain(spec) for spec in re.findall(SPEC, message) if "'" in spec}
     for path, value, setter in operands.inputs_of(trail, failing, math.inf):
         if setter and named.intersection(_specs_in(value)):
             return _writers(trail, (path, value, setter), named.__contains__, hosts, message)
     # No operand has it, as for an out_shardings. If the job has written it in one place only, that is the one.
+    return _only_writer(_literals(trail, named.__contains__) or _bare_tuples(trail, message), hosts)
+
+
+def _literals(trail: Trail, is_wanted: Callable[[str], bool]) -> list[tuple[Statement, ast.Call]]:
     statements = {visit.statement for visit in trail.visits}
-    calls = [(each, call) for each in statements for call in _calls(each) if _plain(ast.unparse(call)) in named]
-    written = calls or _bare_tuples(trail, message)
+    return [(each, call) for each in statements for call in _calls(each) if is_wanted(_plain(ast.unparse(call)))]
+
+
+def _only_writer(written: Sequence[tuple[Statement, ast.expr]], hosts: list[int]) -> list[Link]:
     if len(written) != 1:
         return []
-    ((statement, call),) = written
-    return [
-        Link(statement.file, call.lineno, hosts, f"{_plain(ast.unparse(call))} is written here", statement.function)
-    ]
+    ((statement, spec),) = written
+    note = f"{_plain(ast.unparse(spec))} is written here"
+    return [Link(statement.file, spec.lineno, hosts, note, statement.function)]
 
 
 def of_input(trail: Trail, launch: Visit, name: str, axes: list[str], hosts: list[int]) -> Cause | None:
     """`name` is the function's own, such as `batch['ids']`. The call must have a variable of that name, or that key."""
     words = re.findall(r"\w+", name)
+
+    def splits(spec: str) -> bool:
+        return all(f"'{axis}'" in spec for axis in axes)
+
     for path, value, setter in operands.inputs_of(trail, launch, math.inf):
-        if setter and (path.rpartition(".")[2] == words[0] or f"'{words[-1]}':" in value.text):
-            links = _writers(trail, (path, value, setter), lambda spec: all(f"'{a}'" in spec for a in axes), hosts)
+        is_that = path.rpartition(".")[2] == words[0] or f"'{words[-1]}':" in value.text
+        if setter and is_that and (links := _writers(trail, (path, value, setter), splits, hosts)):
             return Cause(links)
-    return None
+    return Cause(_only_writer(_literals(trail, splits), hosts))

@@ -1,0 +1,87 @@
+"""Compares a statement that has failed after a restart with the same statement in the first run, which came through."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+
+from deskpod.analysis.causes.differences import link_at
+from deskpod.analysis.trails import Trail, Visit
+from deskpod.record.causes import Cause, FirstRun
+from deskpod.record.trail_file import Value
+
+_PREVIEW = re.compile(r"(?<=\]) \[[^\]]*\]| on mesh\([^)]*\)")
+_SCALARS = [(re.compile(r"'[^']*'(?!:)"), "str"), (re.compile(r"-?\d+\.\d+(e-?\d+)?|-?\d+e-?\d+"), "float")]
+_AN_INT = re.compile(r"(?<![\w\[,])-?\d+(?![\w\]]| items)")
+_HAS_AN_ARRAY = re.compile(r"\w\[[\d,]*\]")
+_ABOUT_A_FORM = re.compile(r"structure|type|shape|shard|device|attribute|pytree|hashable", re.IGNORECASE)
+_LONGEST_TEXT = 60
+_MOST_VISITS = 30
+
+
+def _form(value: Value) -> str:
+    """Its containers, types, shapes and shardings, without its numbers."""
+    is_cut = value.text.endswith("...")  # at a place that depends on its numbers
+    text = _PREVIEW.sub("", value.text.rpartition(" [" if " [" in value.text else ",")[0] if is_cut else value.text)
+    for pattern, name in _SCALARS:
+        text = pattern.sub(name, text)
+    return _AN_INT.sub("int", text)
+
+
+def forms_in(trail: Trail) -> FirstRun:
+    found: FirstRun = {}
+    for visit in trail.visits:
+        read = found.setdefault((visit.statement.file, visit.statement.line), {})
+        for path, value in visit.values.items():
+            read.setdefault(path, {})[_form(value)] = None
+    return found
+
+
+def _changed(visit: Visit, first: FirstRun) -> Iterator[tuple[str, Value, str]]:
+    """What it reads in a form that the first run never had there, and the form that this had."""
+    for path, value in visit.values.items():
+        forms = first.get((visit.statement.file, visit.statement.line), {}).get(path, {})
+        now = _form(value)
+        is_new = not any(now.startswith(each) or each.startswith(now) for each in forms)
+        if forms and is_new and any(map(_HAS_AN_ARRAY.search, (now, *forms))):
+            yield path, value, next(iter(forms))
+
+
+def _maker(trail: Trail, visit: Visit, value: Value) -> Visit:
+    """Follows a value into the functions that have returned it, also as one of several."""
+    for _ in range(_MOST_VISITS):
+        returned = next(reversed(visit.results(math.inf)), None)
+        if returned is None:
+            break
+        path = next((path for path, each in returned.values.items() if each == value), "")
+        setter = trail.setter(returned, path) if path else None
+        if setter is None or setter is visit:
+            return returned
+        visit = setter
+    return visit
+
+
+def _has_run(visit: Visit, first: FirstRun) -> bool:
+    return (visit.statement.file, visit.statement.line) in first
+
+
+def of_restart(trail: Trail, failing: Visit, message: str, first: FirstRun, hosts: list[int]) -> Cause | None:
+    """Follows an input whose form has changed back to a line that only the restart runs."""
+    pending = [failing] if _has_run(failing, first) and _ABOUT_A_FORM.search(message) else []
+    for visit in itertools.islice(pending, _MOST_VISITS):
+        for path, value, before in _changed(visit, first):
+            if not (setter := trail.setter(visit, path)):
+                continue
+            maker = setter if setter in failing.outwards() else _maker(trail, setter, value)
+            if _has_run(maker, first):
+                pending += [] if maker in pending else [maker]
+                continue
+            fix = (
+                f"the first run came through line {failing.statement.line}. After the restart, line "
+                f"{maker.statement.line} gives `{path}` in another form: {_form(value)[:_LONGEST_TEXT]}, where it was "
+                f"{before[:_LONGEST_TEXT]}. Convert it there to the containers, dtypes and shardings of a fresh one, "
+                "or restore into a fresh one as the target"
+            )
+            links = [link_at(maker.statement, hosts, f"`{path}` comes back in another form here")]
+            return Cause(links, fix=fix, is_sure_of_fix=True)
+    return None
