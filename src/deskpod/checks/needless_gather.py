@@ -6,8 +6,9 @@ is an estimate.
 
 import ast
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
-from deskpod.analysis import Finding, Kind, places, tried_fixes
+from deskpod.analysis import Finding, Kind, places, sharding_lines, tried_fixes
 from deskpod.analysis.costs import CostedProgram, JobCost, WasteCheck
 from deskpod.checks.out_of_memory import fills_a_device
 from deskpod.findings import Location, memory_text, time_text
@@ -34,6 +35,17 @@ _ADVICE = {
         "Each device draws the random bits for the whole array, and keeps its own part.",
         "leave jax_threefry_partitionable on, as it is from JAX 0.5, and use threefry keys; "
         "or draw inside shard_map, with a key that is folded with jax.lax.axis_index",
+    ),
+    "update": (
+        "The optimiser multiplies whole matrices, as Muon and Shampoo do, and each is split between the devices.",
+        "stack the matrices of one shape, and shard that stack along its first axis for the optimiser's products, so "
+        "that each device works on whole matrices of its own",
+    ),
+    "larger factor": (
+        "The shard_map's specs keep the weights split, and so fetch the much larger batch from other machines.",
+        "in in_specs and out_specs, keep the batch split along {axes}, and leave those axes out of the weights' "
+        "spec, so that the weights are gathered. If a rule chooses the specs, see why it takes these for tensor "
+        "parallelism",
     ),
     "look-up": (
         "Each device then reads only a few of its rows.",
@@ -100,9 +112,18 @@ def _naming(program: CostedProgram, option: str) -> list[Location]:
     ]
 
 
+def _optimisers(program: CostedProgram, at: int) -> list[Location]:
+    """The job's calls that are named like a library's file on the way, as `muon` is like `_muon.py`."""
+    names = {
+        Path(frame.file).stem.strip("_") for frame in program.cost.stacks[at] if not program.run.source(frame.file)
+    }
+    calls = list(places.calls_to(program.run, *names))[:1]
+    return [places.line_of(program.run, file, call.lineno, program.hosts, "it is chosen here") for file, call in calls]
+
+
 def _explain(program: CostedProgram, gather: Gather, traffic: float) -> Finding:
     what, axes = f"`{gather.name}`" if gather.name else gather.type, ", ".join(gather.axes)
-    words = {"use": gather.use, "axis": axes or "axis"}
+    words = {"use": gather.use, "axis": axes or "axis", "axes": ", ".join(f"`{axis}`" for axis in gather.axes)}
     use = "part" if gather.use == "slice" and not gather.name else gather.use
     explanation, fix = (text.format(**words) for text in _ADVICE.get(use, _REPEATS))
     return program.finding(
@@ -111,6 +132,8 @@ def _explain(program: CostedProgram, gather: Gather, traffic: float) -> Finding:
         + (f", {gather.runs} times in a launch" if gather.runs > 1 else ""),
         [
             *(place for at in (gather.at, *gather.also_at) for place in program.at(at)),
+            *(_optimisers(program, gather.at) if use == "update" else ()),
+            *(sharding_lines.around_use(program, gather.at) if use == "larger factor" else ()),
             *program.at(gather.made_at, "it is sharded up to here"),
             *(_naming(program, "jax_threefry_partitionable") if use == "random bits" else ()),
         ],

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from deskpod.analysis import Finding, History, Kind, places, tried_fixes
 from deskpod.analysis.costs import CostedProgram, JobCost, WasteCheck
-from deskpod.findings import memory_text, time_text
+from deskpod.findings import Location, memory_text, time_text
 from deskpod.record.costs import parameter_of
 from deskpod.record.events import Event, Launched
 
@@ -18,6 +18,7 @@ KIND = Kind(
 
 _COPIED_SHARE = 0.3
 _STACKED_SHARE = 0.5
+_FEWEST_LAYERS = 3  # the compiler may begin with one layer before it has finished the last
 _FOR_WEIGHTS = "do that once, where the weights are loaded, and pass them in the shape, order and type that are used"
 _FOR_REPEATS = "leave the repeat out: give the other operand a dimension for the groups, so that the product shares it"
 _FOR_STATE = (
@@ -77,17 +78,48 @@ def _summed_early(job: JobCost, program: CostedProgram, launches: Counter[str]) 
     )
 
 
+def _checkpoints(program: CostedProgram) -> list[Location]:
+    calls = list(places.calls_to(program.run, "checkpoint", "remat", "filter_checkpoint"))[:2]
+    return [places.line_of(program.run, file, call.lineno, program.hosts, "a checkpoint") for file, call in calls]
+
+
+def _recomputed_together(job: JobCost, program: CostedProgram) -> Finding | None:
+    """One expression's product is live several times over, so one checkpoint holds as many layers."""
+    again = [use for use in program.cost.live if use.recomputed and use.role != "padding"]
+    product = max((use for use in again if use.recomputed == "product"), key=lambda use: use.bytes, default=None)
+    if product is None or product.count < _FEWEST_LAYERS:
+        return None
+    size, layers = sum(use.bytes for use in again), product.count
+    inputs = sum(use.bytes for use in program.cost.live if use.kept_by == "checkpoint")
+    saved = size - size // layers - (layers - 1) * inputs
+    if not job.scale.is_much_memory(saved):
+        return None
+    return program.finding(
+        KIND,
+        f"`{program.name}` computes {layers} layers again at once for its gradient, and holds the values of all",
+        _checkpoints(program)
+        + program.at(product.at, f"this is live {layers} times")
+        + program.callers(product.at)[:2],
+        f"{memory_text(size)} of the peak's {memory_text(program.cost.bytes)}, such as {product.type}\n"
+        f"by estimate, mending it saves {memory_text(saved)}",
+        explanation="All that one jax.checkpoint encloses is live together in the backward pass. Outside a scan, the "
+        "compiler may also overlap several.",
+        fix="run those layers in a scan with the checkpoint on its body, in place of any around the group: "
+        "scan(checkpoint(layer)), or nn.scan(nn.remat(Layer))",
+    )
+
+
 def _stacked_again(job: JobCost, program: CostedProgram) -> Finding | None:
     stacks = [use for use in program.cost.live if use.is_stacked_again and use.role != "padding"]
     size = sum(use.bytes for use in stacks)
     if not job.scale.is_much_memory(size, _STACKED_SHARE):
         return None
-    calls = places.calls_to(job.run, "checkpoint", "remat", "filter_checkpoint")
-    checkpoints = [places.line_of(job.run, file, call.lineno, program.hosts, "a checkpoint") for file, call in calls]
     return program.finding(
         KIND,
         f"`{program.name}` computes a whole loop again for its gradient, and then keeps the values of all its rounds",
-        checkpoints[:2] + program.at(stacks[0].at, "the largest is made here") + program.callers(stacks[0].at)[:2],
+        _checkpoints(program)
+        + program.at(stacks[0].at, "the largest is made here")
+        + program.callers(stacks[0].at)[:2],
         f"{memory_text(size)} of the peak's {memory_text(program.cost.bytes)}, such as {stacks[0].type}\n"
         "by estimate, mending it saves all of that but the loop's carries",
         explanation="A jax.checkpoint around a scan only puts off when the values are kept.",
@@ -108,7 +140,8 @@ class NeedlessWorkCheck(WasteCheck):
 
     def wastes(self, job: JobCost) -> Iterable[Finding]:
         for program in job.programs:
-            found = _copied(job, program), _summed_early(job, program, self._launches), _stacked_again(job, program)
+            held = _stacked_again(job, program) or _recomputed_together(job, program)
+            found = _copied(job, program), _summed_early(job, program, self._launches), held
             yield from filter(None, found)
             for discard in program.cost.discards:
                 shape, frame = discard.type.partition("[")[2], program.frame(discard.at)

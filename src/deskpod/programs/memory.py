@@ -178,6 +178,8 @@ class Memory:
         if role == "saved" and any("checkpoint" in op.label.split("/") for op in _backward_users(made[0])):
             use.kept_by = "policy" if frames[:1] and frames[0][:2] in self._saved_by_policy else "checkpoint"
         use.is_stacked_again = _is_stacked_again(made)
+        if any("rematted_computation" in op.label for op, _ in made):
+            use.recomputed = "product" if dataflow.is_product(made[-1][0]) else "other"
         return use
 
     @functools.cached_property

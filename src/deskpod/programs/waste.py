@@ -39,14 +39,42 @@ def needless_gathers(program: Program, schedule: Schedule) -> Iterator[Gather]:
     """
     inserted = (each for each in schedule.exchanges if not each.row.written)
     gathers = {each.result: each for each in inserted if each.row.kind == "all-gather"}
+    update = _update(program) if gathers else set()
     for value, each in gathers.items():
-        if waste := _waste(program, each, gathers):
+        if waste := _waste(program, each, gathers, update):
             (use, share, user), row = waste, each.row
             at = program.at(user.frames) if user.frames else row.at
             made_at, size = program.at(dataflow.frames_of_maker(each.operand)), value[0].array(value[1]).bytes
             also = [number for number in (program.at(each.op.frames), row.at) if number]
             seconds = schedule.exposed(each)
             yield Gather(row.type, row.axes, size, row.runs, share, seconds, use, at, made_at, also, row.name)
+
+
+def _update(program: Program) -> set[Op]:
+    """The operations that work on the gradients, as an optimiser's do."""
+    reached = {op for op, _ in program.runs if op.is_backward}
+
+    def goes_on(op: Op, position: int) -> bool:
+        is_new = op not in reached
+        reached.add(op)
+        return is_new
+
+    for op in list(reached):
+        for index, _ in op.arrays():
+            list(dataflow.uses((op, index), goes_on))
+    return {op for op in reached if op.label and "jvp(" not in op.label}
+
+
+def _larger_factor(program: Program, gather: Exchange, products: list[Op]) -> tuple[str, float, Op] | None:
+    """A `shard_map` has asked for all of a batch from other machines, where the weights would be less to fetch."""
+    if gather.is_of_weights or gather.row.link != program.pod.link_names[1]:
+        return None
+    for product in (op for op in products if "shard_map" in op.label and not op.is_backward):
+        weights = [operand.array() for operand in product.operands[:2] if program.argument_behind((operand, ()))]
+        share = weights[0].bytes * gather.row.devices / gather.size if len(weights) == 1 else 1
+        if share <= _MOST_SLICED:
+            return "larger factor", 1 - share, product
+    return None
 
 
 def _hands_on(op: Op, position: int) -> bool:
@@ -56,7 +84,9 @@ def _hands_on(op: Op, position: int) -> bool:
     return op.opcode in MOVES | ELEMENTWISE | _REARRANGES
 
 
-def _waste(program: Program, gather: Exchange, gathers: dict[Value, Exchange]) -> tuple[str, float, Op] | None:
+def _waste(
+    program: Program, gather: Exchange, gathers: dict[Value, Exchange], update: set[Op]
+) -> tuple[str, float, Op] | None:
     """What the gathered array is used for, the share of it that was not needed, and the operation that uses it."""
     size, members = gather.op.array(gather.result[1]).size, gather.row.devices
     found = list(dataflow.uses(gather.result, _hands_on))
@@ -77,10 +107,16 @@ def _waste(program: Program, gather: Exchange, gathers: dict[Value, Exchange]) -
         share = sum(op.array().size for op in users) / size
         return ("look-up", 1 - max(share, 1 / members), users[0]) if share <= _MOST_LOOKED_UP else None
     if products := list(filter(dataflow.is_product, users)):
+        if not gather.is_of_weights and update.issuperset(products):
+            return "update", 1 - 1 / members, products[0]
         factors = [dataflow.lineage((operand, ()))[-1] for op in products for operand in op.operands[:2]]
         are_all_whole = all(factor in gathers and gathers[factor].row.axes == gather.row.axes for factor in factors)
         is_repeated = are_all_whole and all(op.opcode == "dot" for op in products)
-        return ("matrix product", 1 - 1 / members, products[0]) if is_repeated else None
+        return (
+            ("matrix product", 1 - 1 / members, products[0])
+            if is_repeated
+            else _larger_factor(program, gather, products)
+        )
     repeated = [op for op in users if op.opcode in _REPEATED]
     if not repeated or (gather.is_of_weights and any(op.opcode == "gather" for op in users)):
         return None

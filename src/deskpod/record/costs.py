@@ -62,6 +62,9 @@ class MemoryUse(AtLine):
     is_stacked_again: bool = field(default=False, repr=False, metadata=PRIVATE)
     """Whether a loop that a `jax.checkpoint` runs again keeps it for each round, having none in its own body."""
 
+    recomputed: Literal["", "product", "other"] = field(default="", repr=False, metadata=PRIVATE)
+    """What made it, if a `jax.checkpoint` has computed it again."""
+
 
 @dataclass
 class TimeUse(AtLine):
