@@ -1,5 +1,7 @@
 """A finding leads back to the line at which the fault began, with the values that the hosts had there."""
 
+import textwrap
+
 import pytest
 from harness import needs_jax
 from test_gallery import HAS_TRAILS, marked
@@ -1166,3 +1168,65 @@ def test_restart_is_compared_with_the_first_run(warm):
     (finding,) = outcome.report["findings"]
     assert marked(RESUMES, "behind") <= {place["line"] for place in finding["locations"]}, outcome.stderr
     assert "gives `state` in another form" in finding["fix"]
+
+
+@pytest.mark.parametrize(
+    ("made", "words"),
+    [("loader = map(abs, loader)", "Keep the earlier `loader`"), ("loader = None", "makes `loader` None")],
+)
+def test_object_that_lacks_an_attribute(warm, made, words):
+    finding = found(
+        warm,
+        f"""
+        def make(is_wrapped):
+            loader = [1, 2]  # <- innocent
+            if is_wrapped:
+                {made}  # <- behind
+            return loader
+
+        def save(loader):
+            return loader.copy()
+
+        data = make(True)
+        save(data)
+        """,
+    )
+    assert words in finding["fix"]
+
+
+def test_plain_with_under_a_mesh_that_is_set(warm):
+    needs_jax("0.8.0")
+    finding = found(
+        warm,
+        """
+        piece = jax.device_put(np.ones(2), jax.local_devices()[0])
+        with jax.set_mesh(mesh):
+            with jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("one",)):  # <- behind
+                jnp.expand_dims(piece, 0)
+        """,
+    )
+    assert "does not replace" in finding["fix"]
+
+
+def test_lock_that_is_held_around_a_collective(warm):
+    source = START + textwrap.dedent(
+        """
+        import fcntl
+        def claim(file):
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # <- behind
+            except BlockingIOError:
+                return False
+            return True
+
+        with open("lease", "a") as file:
+            while not claim(file):  # <- behind
+                time.sleep(0.05)
+            float(step(x))
+        """
+    )
+    warm.job(source)
+    outcome = warm.run("--timeout=6", "job.py")
+    finding = outcome.report["findings"][0]
+    assert marked(source, "behind") <= {place["line"] for place in finding["locations"]}, outcome.stderr
+    assert "outside any lock" in finding["fix"]

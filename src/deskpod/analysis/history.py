@@ -21,6 +21,8 @@ from deskpod.record.manifest import Manifest
 from deskpod.record.reader import cost_in
 from deskpod.support import hostsets
 
+_BACKWARD = b"transpose(jvp("  # in the names that JAX gives a backward pass's operations
+
 
 @dataclass
 class Host:
@@ -143,6 +145,7 @@ class History:
         self.numbers: list[events.NumbersFound] = []
         self.numbers_judged: events.NumbersJudged | None = None
         self._costs: dict[str, ProgramCost | None] = {}
+        self._gradients: dict[str, bool] = {}
         self._members: dict[str, frozenset[int]] = {}
         self._stacks: dict[tuple[Frame, ...], Stack] = {}
         self._source_blobs: dict[str, str] = {}
@@ -164,6 +167,13 @@ class History:
         if blob not in self._costs:
             self._costs[blob] = cost_in((blob and self.read_blob(blob)) or b"")
         return self._costs[blob]
+
+    def has_gradient(self, program: events.ProgramDefined) -> bool:
+        if program.listing not in self._gradients:
+            self._gradients[program.listing] = _BACKWARD in (
+                (program.listing and self.read_blob(program.listing)) or b""
+            )
+        return self._gradients[program.listing]
 
     def sources(self) -> dict[str, Source]:
         return {file: source for file in self._source_blobs if (source := self.source(file))}

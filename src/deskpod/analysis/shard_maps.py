@@ -10,6 +10,10 @@ from deskpod.analysis.user_source import Source
 from deskpod.findings import Location
 
 _MOST_LINES = 3
+_NOTES = {
+    "in_specs": "these specs split the arguments among the shards",
+    "out_specs": "these specs say which results the shards share",
+}
 
 
 def _calls(source: Source) -> Iterator[tuple[ast.Call, set[str]]]:
@@ -21,16 +25,21 @@ def _calls(source: Source) -> Iterator[tuple[ast.Call, set[str]]]:
             yield node, {parent.name} if isinstance(parent, ast.FunctionDef) else names
 
 
-def specs_around(run: History, stacks: Iterable[Stack], hosts: Iterable[int]) -> list[Location]:
+def specs_around(
+    run: History, stacks: Iterable[Stack], hosts: Iterable[int], which: str = "in_specs"
+) -> list[Location]:
     frames = [frame for stack in stacks for frame in stack.user_frames]
     functions = {frame.function.rpartition(".")[2] for frame in frames}
     for file in dict.fromkeys(frame.file for frame in frames):
         source = run.source(file)
         for call, names in _calls(source) if source else ():
             if source and names & functions and "BlockSpec" not in ast.unparse(call):
-                specs = next(keyword.value for keyword in call.keywords if keyword.arg == "in_specs")
+                specs = next((keyword.value for keyword in call.keywords if keyword.arg == which), call)
                 written = (value for node in ast.walk(specs) for value in source.values_of(node))
-                lines = [specs.lineno, *(each.lineno for each in written if isinstance(each, ast.Call | ast.Tuple))]
-                note = "these specs split the arguments among the shards"
+                lines = [
+                    specs.lineno,
+                    *(each.lineno for each in written if isinstance(each, ast.Call | ast.Tuple | ast.Dict)),
+                ]
+                note = _NOTES[which]
                 return [places.line_of(run, file, line, hosts, note) for line in dict.fromkeys(lines)][:_MOST_LINES]
     return []

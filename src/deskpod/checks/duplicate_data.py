@@ -4,6 +4,7 @@ Equal rows must also change from step to step, since a fixed mask or position id
 """
 
 import ast
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from deskpod.analysis import Check, Finding, History, Kind, Stack, causes, place
 from deskpod.analysis.numbers import NumbersCheck
 from deskpod.analysis.rank_flow import callee
 from deskpod.findings import Location
-from deskpod.record.events import DataEntered, Event, NumbersFound
+from deskpod.record.events import DataEntered, Event, Launched, NumbersFound
 from deskpod.support import hostsets
 
 KIND = Kind(
@@ -26,6 +27,8 @@ KIND = Kind(
 # Two fixed arrays that take turns at one line also change from call to call.
 _FEWEST_BATCHES = 3
 _BATCHES_COMPARED = 64
+_FEWEST_STALE = 8  # fewer may be the padding at an epoch's end
+_MOST_PREFETCHED = 4
 
 _SHUFFLES = ("permutation", "shuffle", "choice", "sample", "randperm")
 
@@ -41,6 +44,8 @@ class _Stream:
     parts: dict[int, tuple[str, ...]] = field(default_factory=dict)
     batches: dict[int, list[tuple[str, ...]]] = field(default_factory=dict)
     varied: dict[int, set[tuple[str, ...]]] = field(default_factory=dict)
+    latest: dict[int, tuple[tuple[str, ...], int]] = field(default_factory=dict)
+    """Each host's last batch, and how many times in a row it has come."""
 
     @property
     def may_be_parameter(self) -> bool:
@@ -50,12 +55,16 @@ class _Stream:
 class DuplicateDataCheck(Check):
     """Compares the digests of the first batches that enter at each place."""
 
-    reads = (DataEntered,)
+    reads = (DataEntered, Launched)
 
     def start(self, run: History) -> None:
         self._streams: dict[Hashable, _Stream] = {}
+        self._launches = Counter[tuple[int, int]]()
 
     def observe(self, host: int, event: Event) -> None:
+        if isinstance(event, Launched):
+            self._launches[host, event.program] += 1
+            return
         assert isinstance(event, DataEntered)
         digests = tuple(shard.digest for shard in event.shards)
         # What pmap gets alike on all of a host's devices is a parameter, not a batch.
@@ -65,6 +74,8 @@ class DuplicateDataCheck(Check):
         stack = self.run.hosts[host].stack(event.stack)
         stream = self._streams.setdefault((stack.site, event.name, event.type), _Stream(event, stack, host))
         stream.counts[host] += 1
+        last, times = stream.latest.get(host, ((), 0))
+        stream.latest[host] = digests, times + 1 if digests == last else 1
         if stream.counts[host] <= _BATCHES_COMPARED:
             stream.parts[host] = tuple(shard.part for shard in event.shards)
             stream.batches.setdefault(host, []).append(digests)
@@ -83,6 +94,39 @@ class DuplicateDataCheck(Check):
             ):
                 reported.add(position)
                 yield self._explain(stream, groups)
+            elif position not in reported and (dry := self._run_dry(stream)) and self._feeds_training(stream):
+                reported.add(position)
+                yield self._explain_dry(stream, dry)
+
+    def _run_dry(self, stream: _Stream) -> list[int]:
+        """The hosts whose batches have changed at first, and that feed nothing new at the end, here or elsewhere."""
+
+        def is_stuck(host: int) -> bool:
+            alongside = (each for each in self._streams.values() if each.counts[host] >= stream.counts[host] // 2)
+            return all(each.latest[host][1] >= _FEWEST_STALE for each in alongside)
+
+        changed = (host for host, batches in stream.varied.items() if len(batches) >= _FEWEST_BATCHES)
+        return sorted(filter(is_stuck, changed), key=lambda host: -stream.latest[host][1])
+
+    def _feeds_training(self, stream: _Stream) -> bool:
+        """An evaluation rightly pads a host that has no rows left."""
+        programs = self.run.hosts[stream.host].programs.values()
+        takers = [each for each in programs if any(operand.type == stream.event.type for operand in each.operands)]
+        counts = [self._launches[stream.host, each.id] for each in takers if self.run.has_gradient(each)]
+        return sum(counts) >= stream.counts[stream.host] - _MOST_PREFETCHED and bool(counts)
+
+    def _explain_dry(self, stream: _Stream, hosts: list[int]) -> Finding:
+        run, stack, host = self.run, stream.stack, hosts[0]
+        times, count = stream.latest[host][1], stream.counts[host]
+        cause = causes.of_change(run, causes.Moment(host, stack, math.inf), hosts)
+        return KIND.finding(
+            run,
+            dict.fromkeys(hosts, stack),
+            f"host {host} feeds one and the same batch {times} times, from its batch {count - times + 1} to the end",
+            [*places.at(run, stack, hosts), *causes.locations(run, cause), *places.callers(run, stack, hosts)],
+            explanation="Its data has run out, and the job goes on training on what stands in for it.",
+            fix="begin that host's data again at its end, or end the epoch on all hosts when the first has none left",
+        )
 
     def unchecked(self) -> Iterable[str]:
         held_back = {}

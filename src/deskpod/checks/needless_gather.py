@@ -36,6 +36,11 @@ _ADVICE = {
         "leave jax_threefry_partitionable on, as it is from JAX 0.5, and use threefry keys; "
         "or draw inside shard_map, with a key that is folded with jax.lax.axis_index",
     ),
+    "flatten": (
+        "A reshape merges a split dimension into another, after which no device has a block of it.",
+        "leave out the reshape or flatten, and work on the array in its own shape: .at[indices].add takes indices of "
+        "any shape. Or reshape inside shard_map, and combine the shards' results",
+    ),
     "update": (
         "The optimiser multiplies whole matrices, as Muon and Shampoo do, and each is split between the devices.",
         "stack the matrices of one shape, and shard that stack along its first axis for the optimiser's products, so "

@@ -1,5 +1,6 @@
 """`needless-work`: a program does work that gains it nothing. The savings are estimates."""
 
+import ast
 from collections import Counter
 from collections.abc import Iterable
 
@@ -78,6 +79,29 @@ def _summed_early(job: JobCost, program: CostedProgram, launches: Counter[str]) 
     )
 
 
+def _restacked(job: JobCost, program: CostedProgram) -> Finding | None:
+    ports = [port for port in program.cost.results if port.restacks and not port.is_donated]
+    size = sum(port.bytes for port in ports)
+    if not job.scale.is_much_memory(size) or not program.cost.flops:
+        return None
+    largest = max(ports, key=lambda port: port.bytes)
+    returns: list[Location] = []
+    if (frame := program.frame(largest.at)) and (source := job.run.source(frame.file)):
+        names = (node for part in source.evaluated_at(frame.line) for node in ast.walk(part))
+        results = (each for name in names if isinstance(name, ast.Name) for each in source.results_of(name.id))
+        lines = [each.lineno for each in results if isinstance(each, ast.Tuple)][:1]
+        returns = [places.line_of(job.run, frame.file, n, program.hosts, "the loop's body returns it") for n in lines]
+    return program.finding(
+        KIND,
+        f"`{program.name}` returns a copy of `{largest.restacks}`"
+        + (f" and {len(ports) - 1} more" if ports[1:] else ""),
+        returns + program.at(largest.at, "it is stacked again here"),
+        f"by estimate, mending it saves {memory_text(size)} of the peak's {memory_text(program.cost.bytes)}",
+        explanation="A loop hands out each round's part unchanged, so all of it is written a second time.",
+        fix="return from the scan's body only what it changes, and keep the rest as it came in",
+    )
+
+
 def _checkpoints(program: CostedProgram) -> list[Location]:
     calls = list(places.calls_to(program.run, "checkpoint", "remat", "filter_checkpoint"))[:2]
     return [places.line_of(program.run, file, call.lineno, program.hosts, "a checkpoint") for file, call in calls]
@@ -141,7 +165,7 @@ class NeedlessWorkCheck(WasteCheck):
     def wastes(self, job: JobCost) -> Iterable[Finding]:
         for program in job.programs:
             held = _stacked_again(job, program) or _recomputed_together(job, program)
-            found = _copied(job, program), _summed_early(job, program, self._launches), held
+            found = _copied(job, program), _summed_early(job, program, self._launches), held, _restacked(job, program)
             yield from filter(None, found)
             for discard in program.cost.discards:
                 shape, frame = discard.type.partition("[")[2], program.frame(discard.at)

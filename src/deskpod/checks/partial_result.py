@@ -15,7 +15,6 @@ from deskpod.record.events import DataEntered, Event, Launched, ProgramDefined
 
 KIND = Kind("partial-result", "warning")
 
-_GRADIENT = b"transpose(jvp("  # in the names that JAX gives a backward pass's operations
 _ROWS = re.compile(r"\[(\d+):(\d+)")
 _SPLITS_ROWS = re.compile(r"P\([('\"]|split over")
 
@@ -34,10 +33,8 @@ class _Launches:
 
 
 class PartialResultCheck(Check):
-    reads = (Launched, DataEntered)
-
     def start(self, run: History) -> None:
-        self._trains: dict[int, bool] = {}
+        self.reads = (Launched, DataEntered) if run.manifest.numbers and not run.manifest.watched else ()
         self._steps = 0
         self._entered: dict[str, DataEntered] = {}
         self._open: dict[str, _Launches] = {}
@@ -45,20 +42,15 @@ class PartialResultCheck(Check):
         self._passes: Counter[str] = Counter()
 
     def observe(self, host: int, event: Event) -> None:
-        if host != 0 or not self.run.manifest.numbers or self.run.manifest.watched:
+        if host != 0:
             return
         if isinstance(event, DataEntered):
             self._entered[event.type] = event
         elif isinstance(event, Launched) and (program := self.run.hosts[0].programs.get(event.program)):
-            if self._has_gradient(program):
+            if self.run.has_gradient(program):
                 self._steps, self._entered, self._open = self._steps + 1, {}, {}
             elif program.defined_at or any(each.route == "pmap" for each in self._entered.values()):
                 self._add(program, event)
-
-    def _has_gradient(self, program: ProgramDefined) -> bool:
-        if program.id not in self._trains:
-            self._trains[program.id] = _GRADIENT in ((program.listing and self.run.read_blob(program.listing)) or b"")
-        return self._trains[program.id]
 
     def _add(self, program: ProgramDefined, event: Launched) -> None:
         function = _identity(program)

@@ -9,7 +9,7 @@ import functools
 import re
 from collections.abc import Hashable, Iterable, Mapping, Set
 
-from deskpod.analysis import Check, Failure, Fault, Finding, History, Kind, Stack, causes, places
+from deskpod.analysis import Check, Failure, Fault, Finding, History, Kind, Stack, causes, places, shard_maps
 from deskpod.analysis.check import as_caught
 from deskpod.analysis.numbers import NumbersCheck
 from deskpod.analysis.origins import RANK
@@ -34,6 +34,10 @@ _REDUCE = (
     "a product over a sharded axis, or with pmean for a mean or its gradient. If the shards are meant to hold "
     "different rows, as after psum_scatter, name that axis in the specs. Unless check_vma is off, JAX checks this "
     "for its own operations"
+)
+_ONE_KEY = (
+    "draw what all shards must share from the key that they share, before each one's index is folded in. If the shards "
+    "are meant to hold different parts of it, name that axis in its out_specs"
 )
 _REDUCE_IN_A_RULE = (
     "in the custom_partitioning rule, give jax.lax.psum each result that is summed over a sharded dimension, as a "
@@ -325,11 +329,14 @@ class PartedCopiesCheck(NumbersCheck, Check):
         # A replay finds the line in a shard_map. It cannot see into a rule of the job's own for the partitioner.
         rules = [] if how or event.places else _partition_rules(self.run)
         fix = _REDUCE_IN_A_RULE if rules else "average the gradient behind it with jax.lax.pmean" if how else _REDUCE
+        stacks = [self.run.hosts[0].stack(stack) for stack, _ in event.places[:2]]
+        if "drawn" in event.facts:
+            fix = _ONE_KEY
         return self.finding(
             event,
             f"the copies of `{event.leaf}` part at {self.step(event)} of {name}",
             "they began equal, and a gradient updates them" if how else f"{event.facts['devices']} differ",
             explanation="Each device then goes on with a value of its own, and the job sees only the first one's.",
-            more=rules,
+            more=rules or shard_maps.specs_around(self.run, stacks, self.run.hosts, "out_specs")[:2],
             fix=fix,
         )

@@ -4,6 +4,7 @@
 watched host that can reach no other. A stall is a warning until some time limit makes it an error.
 """
 
+import ast
 import functools
 from collections.abc import Iterable
 from typing import Literal
@@ -12,6 +13,7 @@ from deskpod.analysis import Check, Fault, Finding, History, Kind, causes, failu
 from deskpod.analysis.step_matching import Step
 from deskpod.analysis.waits import STALL_SECONDS, Stall, Status
 from deskpod.findings import MOST_LOCATIONS, Location, Severity
+from deskpod.record.events import Frame
 from deskpod.support import hostsets
 
 KIND = Kind(
@@ -61,6 +63,41 @@ def explain(run: History, stall: Stall, severity: Severity, singular: str, plura
         places.table({host: status.text(run) for host, status in everyone.items()}),
         severity=severity,
     )
+
+
+def _poll_at(run: History, frame: Frame) -> Frame | None:
+    """The `while` around a line, if that loop sleeps."""
+    source = run.source(frame.file)
+    node = source.node_at(frame) if source else None
+    loops = (each for each in source.outwards(node) if isinstance(each, ast.While)) if source and node else ()
+    loop = next(iter(loops), None)
+    return (
+        Frame(frame.file, loop.lineno, frame.function, frame.origin) if loop and "sleep(" in ast.unparse(loop) else None
+    )
+
+
+def _add_cause(run: History, stall: Stall, finding: Finding) -> None:
+    """Leads a wait that has not ended back to where the hosts parted."""
+    waiter, late = min(stall.waiting), min(stall.awaited, default=None)
+    if late is None or not (step := run.matcher.head(waiter)):
+        return
+    stack = stall.awaited[late].stack
+    poll = next(filter(None, (_poll_at(run, frame) for frame in stack.user_frames[:2])), None)
+    seen = causes.Moment(late, stack, run.manifest.job_time(run.manifest.ended or stall.since), step.since)
+    if poll is None:
+        waits_here = causes.Moment(waiter, step.stack, step.time, step.since)
+        behind = causes.locations(run, causes.of_parting(run, waits_here, seen))
+    else:
+        behind = [places.locate(run, poll, [late], f"host {late} polls here")]
+        behind += causes.locations(run, causes.of_poll(run, seen, poll))
+        finding.explanation = (
+            f"If host {late} polls for something that host {waiter} holds or does later, neither will ever go on."
+        )
+        finding.fix = (
+            f"let all hosts come to {places.position(run, step.stack)} together: run what needs them all outside any "
+            f"lock or turn that line {poll.line} waits for, and keep that for one host's own work"
+        )
+    finding.locations = places.distinct([*finding.locations[:2], *behind, *finding.locations[2:]])[:MOST_LOCATIONS]
 
 
 def explain_given_up(run: History, stall: Stall) -> Finding:
@@ -136,6 +173,7 @@ class StallCheck(Check):
         if (stalls := waits.open_stalls(run, now)) and stalls[0].seconds > 1:
             finding = explain(run, stalls[0], "error", "had waited")
             finding.summary += f" at {limit}"
+            _add_cause(run, stalls[0], finding)
             return finding
         finding = explain(
             run, Stall(now, 0, {}, {host: waits.status_of(run, host) for host in run.everyone}), "error", ""

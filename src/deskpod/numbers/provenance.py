@@ -81,6 +81,9 @@ class Note:
     scaled: Operation | None = None
     """The first division by one number that differs between shards, such as a shard's own count or norm."""
 
+    own_key: Operation | None = None
+    """The first operation behind it that has given each shard a key of its own."""
+
     is_reduced: bool = False
     """Whether a sum, a maximum or the like lies behind it."""
 
@@ -178,6 +181,7 @@ class Provenance(Interpreter):
             next((note.non_finite for note in notes if note.non_finite is not None), None),
             next((note.parted for note in notes if note.parted), None),
             scaled=next((note.scaled for note in notes if note.scaled), None),
+            own_key=next((note.own_key for note in notes if note.own_key), None),
             is_reduced=any(note.is_reduced for note in notes),
             row_numbers=functools.reduce(operator.or_, (note.row_numbers for note in notes), 0),
             split=frozenset().union(*(note.split for note in notes)),
@@ -218,6 +222,8 @@ class Provenance(Interpreter):
             changes["depends_on_place"] = True
         if equation.primitive.name in collectives.NAMES:
             changes["collectives"] = (*note.collectives, operation)[-_COLLECTIVES_KEPT:]
+        if operation.name in ("random_fold_in", "random_seed") and not note.own_key and not _is_uniform(outputs[0]):
+            changes["own_key"] = operation
         if dimensions_worked_along(equation):
             changes["is_reduced"] = True
         if operation.name == "div" and note_of(inputs[1]).is_reduced and inputs[1].parts[0].size == 1:

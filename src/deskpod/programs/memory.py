@@ -75,6 +75,10 @@ def results_of(program: Program) -> dict[Value, Port]:
     for value, name, sharding, is_free in zip(values, names, shardings, freedoms, strict=True):
         ports[value] = port = _port(program, value, name, sharding, program.at(dataflow.frames_of_maker(value)))
         port.is_free, port.is_computed = is_free, program.argument_behind(value) is None
+        made = dataflow.lineage(value, SLICES | _STACKING)
+        if made[-1] in program.names and any(op.opcode in _STACKING for op, _ in made):
+            is_same = str(made[-1][0].array(made[-1][1])) == str(root.array(value[1]))
+            port.restacks = program.names[made[-1]] if is_same else ""
     if written and len(own := written.entry.root.arrays()) == len(ports):
         for port, (index, _) in zip(ports.values(), own, strict=True):
             if constraint := dataflow.constraint_on((written.entry.root, index)):

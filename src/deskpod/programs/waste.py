@@ -121,7 +121,21 @@ def _waste(
     if not repeated or (gather.is_of_weights and any(op.opcode == "gather" for op in users)):
         return None
     user = min(repeated, key=lambda op: _REPEATED.index(op.opcode))
+    if _is_flattened(program, gather):
+        return "flatten", 1 - 1 / members, user
     return user.primitive or user.opcode, 1 - 1 / members, user
+
+
+def _is_flattened(program: Program, gather: Exchange) -> bool:
+    """Whether the job makes a vector of just that array, though it is split along a later dimension."""
+    gathered = gather.op.array(gather.result[1])
+    for op in program.sharded.ops.values() if program.sharded else ():
+        if op.opcode == "reshape" and len(op.array().shape) == 1:
+            source = op.operands[0]
+            sizes = [split.size for split in source.sharding.splits(len(source.array().shape))]
+            if max(sizes[1:], default=1) > 1 and source.array().shape[1:] == gathered.shape[1:]:
+                return True
+    return False
 
 
 def _is_random(op: Op) -> bool:

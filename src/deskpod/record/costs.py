@@ -102,6 +102,8 @@ class Port:
     """Whether a result is more than a copy of an argument."""
 
     constrained_at: int = 0
+    restacks: str = ""
+    """The argument that a result is put together of again, round by round of a loop, with nothing changed."""
 
 
 @dataclass

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from deskpod.analysis import origins, places
 from deskpod.analysis.call_stack import EMPTY, Stack
-from deskpod.analysis.causes import clock_tests, elements, left_out, operands, refusals, restarts, specs
+from deskpod.analysis.causes import clock_tests, elements, left_out, operands, refusals, repeats, restarts, specs
 from deskpod.analysis.causes.differences import CAUGHT as CAUGHT
-from deskpod.analysis.causes.differences import Differences
-from deskpod.analysis.causes.partings import Stretch
+from deskpod.analysis.causes.differences import Differences, link_at
+from deskpod.analysis.causes.partings import Stretch, has_raised
 from deskpod.analysis.history import History
 from deskpod.analysis.trails import Trail, Trails, Visit
 from deskpod.findings import PARTING_NOTE, Location
@@ -104,6 +104,21 @@ def guard_of(run: History, stack: Stack, hosts: list[int], elsewhere: Stack | No
             link = Link(frame.file, guard.line, hosts, "the hosts may have parted here")
             return Cause([link], "loop" if guard.is_loop else "branch")
     return None
+
+
+def of_poll(run: History, moment: Moment, loop: Frame) -> Cause | None:
+    """The line that turns a host away, in the function that its loop's test calls."""
+
+    def answer(trails: Trails) -> Cause | None:
+        trail = trails.of(moment.host)
+        heads = (each for each in reversed(trail.visits if trail else []) if each.statement.file == loop.file)
+        head = next((each for each in heads if each.statement.line == loop.line and each.inner), None)
+        if head is None:
+            return None
+        refused = next(filter(has_raised, head.inner), head.inner[-1])
+        return Cause([link_at(refused.statement, [moment.host], "and is turned away here")])
+
+    return _from_trails(run, _question("poll", moment), answer)
 
 
 def of_clock_test(run: History, file: str, line: int) -> Cause | None:
@@ -222,6 +237,16 @@ def of_device_list(run: History, moment: Moment, hosts: list[int]) -> Cause | No
 def of_rows(run: History, moment: Moment, hosts: list[int]) -> Cause | None:
     """Where the rows of a batch were chosen."""
     return _of_visit(run, moment, "rows", lambda trail, visit: operands.choosers_of_rows(trail, visit, hosts))
+
+
+def of_change(run: History, moment: Moment, hosts: list[int]) -> Cause | None:
+    """The lines that have worked for a statement only late in the run."""
+
+    def answer(trails: Trails) -> Cause | None:
+        trail, place = trails.of(moment.host), moment.stack.place
+        return repeats.of_late_lines(trail, place, hosts) if trail and place else None
+
+    return _from_trails(run, _question("change", moment), answer)
 
 
 def of_data(run: History, moment: Moment, hosts: list[int]) -> Cause | None:

@@ -59,12 +59,30 @@ def _mesh_in_force(trail: Trail, failing: Visit) -> Visit | None:
     return next((visit for visit in setting if _is_in_force(visit, failing)), None)
 
 
+def _plain_with_around(failing: Visit, setter: Visit) -> Visit | None:
+    """A `with mesh:` that was entered since the mesh was set."""
+    earlier = (each for visit in failing.outwards() for each in visit.call if each.statement.encloses(visit.statement))
+    for visit in (
+        each for each in earlier if each.number > setter.number and isinstance(each.statement.node, ast.With)
+    ):
+        if makes_a_mesh(visit) or any(value.text.startswith("mesh(") for value in visit.values.values()):
+            return visit if "set_mesh" not in visit.statement.text else None
+    return None
+
+
 def _under_a_mesh(trail: Trail, setter: Visit, failing: Visit, is_of_one_device: bool, hosts: list[int]) -> Cause:
     """While a mesh is set, every operation runs on all of its devices."""
     links = [link_at(setter.statement, hosts, "the mesh is set here")]
     fix = (
         f"line {setter.statement.line} makes every operation run on that whole mesh, and line {failing.statement.line}"
     )
+    if older := _plain_with_around(failing, setter):
+        links.append(link_at(older.statement, hosts, "this does not replace it"))
+        fix = (
+            f"a plain `with mesh` does not replace the mesh that line {setter.statement.line} has set. At line "
+            f"{older.statement.line}, write `with jax.set_mesh(...)`"
+        )
+        return Cause(links, fix=fix, is_sure_of_fix=True)
     if is_of_one_device:
         fix += (
             " works on an array of one device. If that is a piece of a larger array, do this in NumPy before it is put "

@@ -14,6 +14,7 @@ from deskpod.analysis.causes import (
     counts,
     device_axis,
     lengths,
+    objects,
     operands,
     placements,
     quoted,
@@ -59,6 +60,7 @@ def _by_its_inputs(trail: Trail, failing: Visit, message: str, hosts: list[int],
     found = (
         _fallback(trail, failing, hosts)
         or _donation(trail, failing, hosts)
+        or objects.of_wrong_object(trail, failing, message, hosts)
         or _replicated_twice(trail, message, hosts)
         or placements.of_different_devices(trail, failing, message, hosts)
         or _refused_result(trail, failing, message, hosts)

@@ -6,6 +6,7 @@ from deskpod.analysis.causes import operands
 from deskpod.analysis.causes.differences import link_at
 from deskpod.analysis.trails import Trail, Visit
 from deskpod.record.causes import Cause
+from deskpod.record.events import Frame
 from deskpod.record.trail_file import Value
 
 _LONGEST_TEXT = 70
@@ -65,3 +66,16 @@ def of_earlier_success(trail: Trail, failing: Visit, hosts: list[int]) -> Cause 
     if not (earlier := _last_success(trail, failing)) or failing.statement.is_loop:
         return None
     return _other_type(trail, failing, earlier, hosts) or _other_caller(failing, earlier, hosts)
+
+
+def of_late_lines(trail: Trail, place: Frame, hosts: list[int]) -> Cause:
+    """What the function around a line has called for the first time in a later round, the latest first."""
+    own = [each for each in trail.visits if each.statement.file == place.file and each.statement.has_line(place.line)]
+    if len(own) < 2:
+        return Cause()
+    early = {visit.statement for visit in trail.visits if visit.number <= own[1].number}
+    scopes = own[0].statement.scopes
+    late = (visit for visit in trail.visits if visit.statement not in early and visit.number < own[-1].number)
+    below = (visit for visit in late if any(each.statement.scopes == scopes for each in visit.outwards()))
+    statements = dict.fromkeys(visit.statement for visit in below if visit.statement.targets or visit.result)
+    return Cause([link_at(each, hosts, "this runs only late in the job") for each in list(statements)[::-1][:3]])
