@@ -1230,3 +1230,19 @@ def test_lock_that_is_held_around_a_collective(warm):
     finding = outcome.report["findings"][0]
     assert marked(source, "behind") <= {place["line"] for place in finding["locations"]}, outcome.stderr
     assert "outside any lock" in finding["fix"]
+
+
+def test_none_that_a_function_has_returned(warm):
+    finding = found(
+        warm,
+        """
+        def load(path, step):
+            if not os.path.exists(path):  # <- behind
+                return None
+            return {}
+
+        latest = None  # <- innocent
+        load("saved", latest)["w"]
+        """,
+    )
+    assert "makes `load(...)` None" in finding["fix"]

@@ -109,17 +109,26 @@ def test_figures_that_cover_all_or_say_whose_they_are(warm):
             rest = data[16:]
             return rest.max()
 
+        def whole_batches(data):
+            lowest = jax.jit(lambda batch: batch.min())
+            return [float(lowest(put(data[8 * n : 8 * n + 8]))) for n in range(len(data) // 8)]
+
+        def last_rows(data):
+            return float(np.min(data[16:]))
+
         remainder_apart(held_out)
+        min(*whole_batches(held_out), last_rows(held_out))
         as_many_as_asked_for()
 
         began = time.time()
         scores = own_rows(jax.jit(lambda batch: batch * 2)(put(held_out[:8])))
         part, rate = float(scores.mean()), float(scores.sum()) / (time.time() - began)
-        own = float(scores.max())
+        own, first = float(scores.max()), float(scores[0, 0])
         highest = float(multihost_utils.process_allgather(own).max())
         if rank == 0:
             print("on this host", part)
             print("rate", rate)
+            print("the first prediction", first)
             print("highest", highest)
         """
     assert findings_of(warm, body) == []

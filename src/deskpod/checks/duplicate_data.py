@@ -47,6 +47,8 @@ class _Stream:
     latest: dict[int, tuple[tuple[str, ...], int]] = field(default_factory=dict)
     """Each host's last batch, and how many times in a row it has come."""
 
+    most_repeats: Counter[int] = field(default_factory=Counter)  # of an earlier batch, as over an update's epochs
+
     @property
     def may_be_parameter(self) -> bool:
         return self.event.route == "pmap" and len(self.event.shards) == 1
@@ -76,6 +78,8 @@ class DuplicateDataCheck(Check):
         stream.counts[host] += 1
         last, times = stream.latest.get(host, ((), 0))
         stream.latest[host] = digests, times + 1 if digests == last else 1
+        if digests != last:
+            stream.most_repeats[host] = max(stream.most_repeats[host], times)
         if stream.counts[host] <= _BATCHES_COMPARED:
             stream.parts[host] = tuple(shard.part for shard in event.shards)
             stream.batches.setdefault(host, []).append(digests)
@@ -103,7 +107,7 @@ class DuplicateDataCheck(Check):
 
         def is_stuck(host: int) -> bool:
             alongside = (each for each in self._streams.values() if each.counts[host] >= stream.counts[host] // 2)
-            return all(each.latest[host][1] >= _FEWEST_STALE for each in alongside)
+            return all(each.latest[host][1] >= _FEWEST_STALE * max(1, each.most_repeats[host]) for each in alongside)
 
         changed = (host for host, batches in stream.varied.items() if len(batches) >= _FEWEST_BATCHES)
         return sorted(filter(is_stuck, changed), key=lambda host: -stream.latest[host][1])

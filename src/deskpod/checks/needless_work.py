@@ -120,7 +120,7 @@ def _recomputed_together(job: JobCost, program: CostedProgram) -> Finding | None
         return None
     return program.finding(
         KIND,
-        f"`{program.name}` computes {layers} layers again at once for its gradient, and holds the values of all",
+        f"`{program.name}` computes {layers} like layers or parts again at once for its gradient, and holds them all",
         _checkpoints(program)
         + program.at(product.at, f"this is live {layers} times")
         + program.callers(product.at)[:2],
@@ -128,7 +128,7 @@ def _recomputed_together(job: JobCost, program: CostedProgram) -> Finding | None
         f"by estimate, mending it saves {memory_text(saved)}",
         explanation="All that one jax.checkpoint encloses is live together in the backward pass. Outside a scan, the "
         "compiler may also overlap several.",
-        fix="run those layers in a scan with the checkpoint on its body, in place of any around the group: "
+        fix="make the Python loop over those a scan of its own, with the checkpoint on its body: "
         "scan(checkpoint(layer)), or nn.scan(nn.remat(Layer))",
     )
 

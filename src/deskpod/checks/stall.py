@@ -66,14 +66,12 @@ def explain(run: History, stall: Stall, severity: Severity, singular: str, plura
 
 
 def _poll_at(run: History, frame: Frame) -> Frame | None:
-    """The `while` around a line, if that loop sleeps."""
+    """The `while` around a line that sleeps."""
     source = run.source(frame.file)
-    node = source.node_at(frame) if source else None
+    node = source.node_at(frame) if source and "sleep(" in source.line(frame.line) else None
     loops = (each for each in source.outwards(node) if isinstance(each, ast.While)) if source and node else ()
     loop = next(iter(loops), None)
-    return (
-        Frame(frame.file, loop.lineno, frame.function, frame.origin) if loop and "sleep(" in ast.unparse(loop) else None
-    )
+    return Frame(frame.file, loop.lineno, frame.function, frame.origin) if loop else None
 
 
 def _add_cause(run: History, stall: Stall, finding: Finding) -> None:

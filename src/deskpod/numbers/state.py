@@ -114,7 +114,7 @@ def parted_copies(launches: list[Launch], traced: Traced, replay: Replayer) -> I
                     shard_map, note = next((each for each in false if each[1] is again.notes[position]), false[0])
                     parting = note.parted or note.made_by
                     found.operations = [(parting, "the copies part here")] if parting else []
-                    if note.own_key and not note.is_gradient and not note.is_reduced:
+                    if note.own_key and not (note.is_gradient or note.is_reduced or note.split):
                         found.facts["drawn"] = "from each shard's own key"
                         found.operations.insert(0, (note.own_key, "each shard gets a key of its own here"))
                     found.operations.append((shard_map, "out_specs says that they are equal"))

@@ -51,10 +51,15 @@ def needless_gathers(program: Program, schedule: Schedule) -> Iterator[Gather]:
 
 
 def _update(program: Program) -> set[Op]:
-    """The operations that work on the gradients, as an optimiser's do."""
+    """The operations that work on the gradients, as an optimiser's do. A product with a batch ends that."""
     reached = {op for op, _ in program.runs if op.is_backward}
 
+    factors = set[tuple[Op, int]]()
+
     def goes_on(op: Op, position: int) -> bool:
+        factors.add((op, position))
+        if dataflow.is_product(op) and not {(op, 0), (op, 1)} <= factors:
+            return False
         is_new = op not in reached
         reached.add(op)
         return is_new
@@ -121,16 +126,17 @@ def _waste(
     if not repeated or (gather.is_of_weights and any(op.opcode == "gather" for op in users)):
         return None
     user = min(repeated, key=lambda op: _REPEATED.index(op.opcode))
-    if _is_flattened(program, gather):
+    if _is_flattened(program, gather, user):
         return "flatten", 1 - 1 / members, user
     return user.primitive or user.opcode, 1 - 1 / members, user
 
 
-def _is_flattened(program: Program, gather: Exchange) -> bool:
+def _is_flattened(program: Program, gather: Exchange, user: Op) -> bool:
     """Whether the job makes a vector of just that array, though it is split along a later dimension."""
     gathered = gather.op.array(gather.result[1])
+    lines = {frame[:2] for op in (gather.op, user) for frame in op.frames[:1]}
     for op in program.sharded.ops.values() if program.sharded else ():
-        if op.opcode == "reshape" and len(op.array().shape) == 1:
+        if op.opcode == "reshape" and len(op.array().shape) == 1 and op.frames and op.frames[0][:2] in lines:
             source = op.operands[0]
             sizes = [split.size for split in source.sharding.splits(len(source.array().shape))]
             if max(sizes[1:], default=1) > 1 and source.array().shape[1:] == gathered.shape[1:]:

@@ -1,5 +1,5 @@
 # expect: needless-work
-# says: layers again at once
+# says: layers or parts again at once
 # fix: with the checkpoint on its body
 from pod import jax, jnp, make
 

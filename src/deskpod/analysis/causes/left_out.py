@@ -18,6 +18,7 @@ _ARRAY = re.compile(r"(?:b?float|u?int|bool)\d*\[(\d+)((?:,\d+)*)\]")
 _LONG_LIST = re.compile(r"[(\[](\d+) items")
 _A_FLOAT = re.compile(r"(?<![\w.'])-?\d+\.\d+")
 _REPORTS = re.compile(r"(^|\.)(print|info|log\w*|write\w*|dump|(add_)?scalars?)$")
+_ADDS_UP = re.compile(r"(^|\.)(nan|f)?(mean|sum|average|median|count_nonzero)$")
 _SAYS_WHOSE = re.compile(r"local|host|process|rank|shard|worker|replica|\bmy|mine|\bown", re.IGNORECASE)
 
 
@@ -95,11 +96,12 @@ def of_last_rows(
         batch = fed.batch.rows if value in everyones else fed.batch.own_rows
         for length in _lengths(value, fed.batch.row_shapes):
             left = length - fed.rows * batch // fed.batch.rows
-            if not 0 < left < batch or _is_known(trail, loop, fed, left):
+            if not 0 < left < batch:
                 continue
             cuts = [visit for visit in trail.visits if visit.number > loop.number and _skips(visit, left)][:1]
-            cuts = cuts or [visit for visit in users if _cuts(visit, length, fed.batch)][:2]
-            if not cuts:  # the job has asked for only so many
+            if not cuts and not _is_known(trail, loop, fed, length, left):
+                cuts = [visit for visit in users if _cuts(visit, length, fed.batch)][:2]
+            if not cuts:  # the job sees to the rest, or has asked for only so many
                 continue
             links = [link_at(visit.statement, hosts, "this takes only whole batches") for visit in cuts]
             callers = (visit.caller for visit in cuts if visit.caller and visit.caller is not loop)
@@ -110,15 +112,26 @@ def of_last_rows(
     return None
 
 
-def _is_known(trail: Trail, loop: Visit, fed: Pass, left: int) -> bool:
-    """Whether the job takes the remaining rows up after its loop, or works out how many they are."""
+def _takes_the_end(visit: Visit, length: int) -> bool:
+    """As `data[start:]` does."""
+    for node in (node for part in visit.statement.parts for node in ast.walk(part)):
+        match node:
+            case ast.Subscript(data, ast.Slice(ast.expr(), None)) if ast.unparse(data) in visit.values:
+                if re.search(rf"\[{length}\b", visit.values[ast.unparse(data)].text):
+                    return True
+    return False
+
+
+def _is_known(trail: Trail, loop: Visit, fed: Pass, length: int, left: int) -> bool:
+    """Whether the job takes the remaining rows up after its loop, or works out there how many they are."""
     end = trail.number_at(fed.end)
-    for visit in trail.visits:
-        is_after = visit.number > end and visit.call is loop.call
-        for path, value in visit.values.items() if is_after else ():
-            lengths = {int(length) for length, _ in _ARRAY.findall(value.text)}
-            setter = trail.setter(visit, path) if value.text == str(left) else None
-            if left in lengths or (setter and not setter.statement.is_loop):
+    for visit in (each for each in trail.visits if each.number > end):
+        if _takes_the_end(visit, length):
+            return True
+        for path, value in visit.values.items():
+            is_counted = value.text == str(left) and visit.call is loop.call
+            setter = trail.setter(visit, path) if is_counted else None
+            if str(left) in dict(_ARRAY.findall(value.text)) or (setter and not setter.statement.is_loop):
                 return True
     return False
 
@@ -139,6 +152,13 @@ def _on_other_host(one: Visit, other: Visit, value: Value, is_step: Callable[[Vi
     return ""
 
 
+def _adds_up_own(visit: Visit, everyones: Collection[Value]) -> bool:
+    """Whether a statement takes a sum or a mean of something that the other host has not."""
+    adds = isinstance(visit.statement.node, ast.AugAssign) or any(map(_ADDS_UP.search, operands.calls_of(visit)))
+    given = [*visit.values.values(), *(each.result for each in visit.results(math.inf) if each.result)]
+    return adds and any(value not in everyones for value in given)
+
+
 def _passes_on(visit: Visit, setter: Visit, path: str, text: str) -> bool:
     """Whether a visit reads what a setter has made: by its name, or by its text if that is known."""
     is_by_name = path in visit.values and any(each.call is setter.call for each in visit.outwards())
@@ -153,6 +173,7 @@ def of_own_part(
     own, other = trails
     elsewhere = {visit.statement for visit in other.visits}
     sharing = [visit for visit in other.visits if _reports(visit) or is_step(visit)]
+    everyones = {value for visit in other.visits for value in visit.values.values()}
     firsts = {visit.statement: visit for visit in reversed(own.visits) if visit.statement not in elsewhere}
     for report in filter(_reports, reversed(firsts.values())):
         if _SAYS_WHOSE.search(report.statement.text):
@@ -167,6 +188,8 @@ def of_own_part(
             behind = [(value, setter), *((each, visit) for _, each, visit in operands.behind(own, setter, True))]
             is_timed = any(origins.origin_in(visit.statement.parts, [origins.CLOCK]) for _, visit in behind)
             is_of_a_model = any(each.layout for _, visit in behind for each in visit.values.values())
+            if not any(_adds_up_own(visit, everyones) for _, visit in behind):
+                continue
             cause = differences.of_values((setter, twin), lambda path, value: False)
             is_a_share = cause and cause.origin in (origins.RANK.name, origins.OWN_DEVICES.name)
             if cause and is_a_share and is_of_a_model and not is_timed:

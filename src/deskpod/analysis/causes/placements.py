@@ -10,6 +10,7 @@ from deskpod.analysis.trails import Trail, Visit
 from deskpod.messages.table import says
 from deskpod.record.causes import Cause
 from deskpod.record.statements import Statement
+from deskpod.record.trail_file import Value
 
 _MAKES_A_MESH = re.compile(r"(^|\.)(Mesh|make_mesh)$")
 _SETS_THE_MESH = re.compile(r"(^|\.)(set|use)_mesh$")
@@ -59,13 +60,17 @@ def _mesh_in_force(trail: Trail, failing: Visit) -> Visit | None:
     return next((visit for visit in setting if _is_in_force(visit, failing)), None)
 
 
+def _is_another_mesh(value: Value, setter: Visit) -> bool:
+    return value.text.startswith("mesh(") and value not in setter.values.values()
+
+
 def _plain_with_around(failing: Visit, setter: Visit) -> Visit | None:
     """A `with mesh:` that was entered since the mesh was set."""
     earlier = (each for visit in failing.outwards() for each in visit.call if each.statement.encloses(visit.statement))
     for visit in (
         each for each in earlier if each.number > setter.number and isinstance(each.statement.node, ast.With)
     ):
-        if makes_a_mesh(visit) or any(value.text.startswith("mesh(") for value in visit.values.values()):
+        if makes_a_mesh(visit) or any(_is_another_mesh(value, setter) for value in visit.values.values()):
             return visit if "set_mesh" not in visit.statement.text else None
     return None
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 
+from deskpod.analysis.causes import specs
 from deskpod.analysis.causes.differences import link_at
 from deskpod.analysis.trails import Trail, Visit
 from deskpod.record.causes import Cause, FirstRun
@@ -13,7 +14,8 @@ from deskpod.record.trail_file import Value
 _PREVIEW = re.compile(r"(?<=\]) \[[^\]]*\]| on mesh\([^)]*\)")
 _SCALARS = [(re.compile(r"'[^']*'(?!:)"), "str"), (re.compile(r"-?\d+\.\d+(e-?\d+)?|-?\d+e-?\d+"), "float")]
 _AN_INT = re.compile(r"(?<![\w\[,])-?\d+(?![\w\]]| items)")
-_HAS_AN_ARRAY = re.compile(r"\w\[[\d,]*\]")
+_HAS_AN_ARRAY = re.compile(r"\w+\[[\d,]*\]")
+_LAYOUT = re.compile(specs.SPEC)
 _ABOUT_A_FORM = re.compile(r"structure|type|shape|shard|device|attribute|pytree|hashable", re.IGNORECASE)
 _LONGEST_TEXT = 60
 _MOST_VISITS = 30
@@ -47,6 +49,14 @@ def _changed(visit: Visit, first: FirstRun) -> Iterator[tuple[str, Value, str]]:
             yield path, value, next(iter(forms))
 
 
+def _gravity(change: tuple[str, Value, str]) -> tuple[bool, bool]:
+    """JAX takes a NumPy array for one of its own, but no other container, and seldom another type."""
+    forms = _form(change[1]), change[2]
+    types = [_HAS_AN_ARRAY.findall(form) for form in forms]
+    containers = [re.sub(r"[^][(){}]", "", _LAYOUT.sub("", _HAS_AN_ARRAY.sub("", form))) for form in forms]
+    return containers[0] != containers[1], types[0] != types[1]
+
+
 def _maker(trail: Trail, visit: Visit, value: Value) -> Visit:
     """Follows a value into the functions that have returned it, also as one of several."""
     for _ in range(_MOST_VISITS):
@@ -69,7 +79,7 @@ def of_restart(trail: Trail, failing: Visit, message: str, first: FirstRun, host
     """Follows an input whose form has changed back to a line that only the restart runs."""
     pending = [failing] if _has_run(failing, first) and _ABOUT_A_FORM.search(message) else []
     for visit in itertools.islice(pending, _MOST_VISITS):
-        for path, value, before in _changed(visit, first):
+        for path, value, before in sorted(_changed(visit, first), key=_gravity, reverse=True):
             if not (setter := trail.setter(visit, path)):
                 continue
             maker = setter if setter in failing.outwards() else _maker(trail, setter, value)

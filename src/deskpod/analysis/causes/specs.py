@@ -64,11 +64,9 @@ def _by_position(trail: Trail, failing: Visit, message: str, hosts: list[int]) -
     """The entry that a message means by `in_specs[4]`, and the line that has chosen it if it is a variable."""
     if not (entry := _ENTRY.search(message)):
         return []
-    earlier = [visit for visit in reversed(trail.visits) if visit.number <= failing.number]
-    mapped = re.search(r"function '(\w+)'", message)
-    named = [each for each in earlier if mapped and re.search(rf"\b{mapped[1]}\b", each.statement.text)]
-    decorated = [each for each in earlier if mapped and getattr(each.statement.node, "name", "") == mapped[1]]
-    for visit in (failing, *named, *decorated):
+    called = (trail.setter(failing, name) for name in operands.calls_of(failing) if re.fullmatch(r"[\w.]+", name))
+    makers = (each for setter in called if setter for each in (setter, *setter.results(math.inf)))
+    for visit in (failing, *makers):
         for node in (node for part in visit.statement.parts for node in ast.walk(part)):
             match node:
                 case ast.keyword(name, ast.Tuple(specs)) if name == entry[1] and int(entry[2]) < len(specs):
