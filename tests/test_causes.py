@@ -1246,3 +1246,64 @@ def test_none_that_a_function_has_returned(warm):
         """,
     )
     assert "makes `load(...)` None" in finding["fix"]
+
+
+def test_function_is_named_and_not_its_first_operation(warm):
+    finding = found(
+        warm,
+        """
+        def picture(values):
+            return jnp.concatenate([values[:1], values[-1:]]).sum()
+
+        def main():
+            if rank == 0:  # <- parts
+                print(picture(x))
+            float(step(x))
+
+        main()
+        """,
+    )
+    assert "run `picture` on every host" in finding["fix"]
+
+
+def test_shallow_copy_of_what_a_step_donates(warm):
+    finding = found(
+        warm,
+        """
+        import copy
+        class Trainer:
+            def __init__(self):
+                self.params = {"layers": {"first": {"w": x + 1}}}
+                self.update = jax.jit(lambda params: jax.tree.map(jnp.sin, params), donate_argnums=0)
+            def train(self):
+                self.params = self.update(self.params)  # <- behind
+            def score(self):
+                return jax.jit(lambda params: params["layers"]["first"]["w"].sum())(self.params)
+
+        trainer = Trainer()
+        snapshot = copy.copy(trainer)  # <- behind
+        trainer.train()
+        snapshot.score()
+        """,
+    )
+    assert "still shares its arrays" in finding["fix"]
+
+
+def test_dimension_that_only_one_argument_has_split(warm):
+    needs_jax("0.8.0")
+    finding = found(
+        warm,
+        """
+        grid = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("dp", "tp"))
+
+        def attend(q, bias):
+            bias = np.repeat(bias, 6, axis=1)  # <- behind
+            def per_shard(q, bias):
+                return q + bias
+            specs = P("dp", "tp"), P("dp")
+            return jax.shard_map(per_shard, mesh=grid, in_specs=specs, out_specs=specs[0])(q, bias)
+
+        attend(np.ones((4, 6)), np.ones((4, 1)))
+        """,
+    )
+    assert "split it alike for `bias`" in finding["fix"]

@@ -297,3 +297,29 @@ def test_nothing_is_written_after_the_kill(workspace, writer):
     )
     outcome = workspace.run("--out=out", "--numbers", "--kill=1@train_step:4", "--restart", "job.py", writer)
     assert outcome.stdout.split()[-1] == "3", outcome.stdout + outcome.stderr
+
+
+def test_hosts_that_all_restore_the_first_ones_sampler(warm):
+    warm.job(
+        """
+        import os
+        from jax.experimental.multihost_utils import sync_global_devices
+        from prelude import jax, np, rank, rows
+
+        @jax.jit
+        def train_step(batch):
+            return batch.sum()
+
+        start, seed = np.load("saved.npy") if os.path.exists("saved.npy") else (0, rank)
+        for step in range(start, 7):
+            batch = np.random.default_rng([seed, step]).normal(size=(4, 2))
+            float(train_step(jax.make_array_from_process_local_data(rows, batch)))
+            if step == 1:
+                if rank == 0:
+                    np.save("saved.npy", [2, seed])
+                sync_global_devices("saved")
+        """
+    )
+    outcome = warm.run("--kill=1@train_step:5", "--restart", "job.py")
+    (finding,) = outcome.report["findings"]
+    assert "after the restart" in finding["summary"] and "each host's own state" in finding["fix"], outcome.stderr

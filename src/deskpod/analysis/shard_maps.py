@@ -10,6 +10,7 @@ from deskpod.analysis.user_source import Source
 from deskpod.findings import Location
 
 _MOST_LINES = 3
+_RULES = ("partition", "infer_sharding_from_operands")
 _NOTES = {
     "in_specs": "these specs split the arguments among the shards",
     "out_specs": "these specs say which results the shards share",
@@ -43,3 +44,14 @@ def specs_around(
                 note = _NOTES[which]
                 return [places.line_of(run, file, line, hosts, note) for line in dict.fromkeys(lines)][:_MOST_LINES]
     return []
+
+
+def partition_rules(run: History) -> list[Location]:
+    """Where the functions that `def_partition` is given return their work for a shard, and its shardings."""
+    found = []
+    for file, call in places.calls_to(run, "def_partition"):
+        source, given = run.source(file), [*call.args[:2], *(k.value for k in call.keywords if k.arg in _RULES)]
+        results = [result for each in given if source for result in source.results_of(places.last_name(each))]
+        lines = sorted({getattr(result, "lineno", 0) for result in results}) or [call.lineno]
+        found += [places.line_of(run, file, line, run.hosts, "JAX takes this rule's word") for line in lines]
+    return found[:4]

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from deskpod.analysis import Check, Finding, History, Kind, Stack, causes, places
+from deskpod.analysis.check import EventReader
 from deskpod.analysis.numbers import NumbersCheck
 from deskpod.analysis.rank_flow import callee
 from deskpod.findings import Location
@@ -101,6 +102,8 @@ class DuplicateDataCheck(Check):
             elif position not in reported and (dry := self._run_dry(stream)) and self._feeds_training(stream):
                 reported.add(position)
                 yield self._explain_dry(stream, dry)
+        if not reported:  # whole batches that are equal have equal rows too
+            yield from _RepeatedRows(self.run).warnings()
 
     def _run_dry(self, stream: _Stream) -> list[int]:
         """The hosts whose batches have changed at first, and that feed nothing new at the end, here or elsewhere."""
@@ -169,7 +172,7 @@ def _copies(stream: _Stream, fewest: int) -> list[list[int]]:
     return [group for group in groups if len({stream.parts[host] for host in group}) > 1]
 
 
-class RepeatedRowsCheck(NumbersCheck, Check):
+class _RepeatedRows(NumbersCheck, EventReader):
     kind = KIND
 
     def _shuffles(self, event: NumbersFound) -> Iterable[Location]:

@@ -29,7 +29,8 @@ _FIXES_AT_THE_FIRST_DIFFERENCE = {
     "the psum",
     "split-twice": "{split} splits both the dimension that is summed here and one that stays, so the psum adds up the "
     "results of different rows. Take {split} out of the spec of those rows, in in_specs and out_specs",
-    "partial": "what this gets is only a shard's partial sum. Take psum or pmean along {split} before it",
+    "partial": "what this gets is only a shard's partial sum. Take psum or pmean along {split} before it. A "
+    "library's layer, such as BatchNorm, does that if it is given axis_name",
     "counted": "each shard counts from 0 here. Add jax.lax.axis_index of the axis that splits this dimension, times a "
     "shard's length; or make the numbers outside, and pass them in split",
     "whole-length": "this pads a shard's part along {split} to the length of the whole array. Work the padding out "
@@ -51,8 +52,9 @@ class LayoutCheck(NumbersCheck, Check):
         if "split" in event.facts:
             fix = (
                 f"the mapped function gives each shard's result from that shard's part alone. What needs more than "
-                f"that along {event.facts['split']}, such as attention, routing to experts, a norm or a mean, must get "
-                "it inside, with all_gather, all_to_all or psum. See that no branch skips that for this mesh"
+                f"that along {event.facts['split']}, such as attention, routing to experts, a mean or a shift, must "
+                "get it inside, with all_gather, all_to_all, psum or ppermute. See that no branch skips that "
+                "for this mesh"
             )
         if words := _FIXES_AT_THE_FIRST_DIFFERENCE.get(event.facts.get("how", "")):
             fix = words.format(split=event.facts["split"])

@@ -297,18 +297,6 @@ def explain_jaxs_comparison(run: History, failure: Failure) -> Finding | None:
     return None
 
 
-def _partition_rules(run: History) -> list[Location]:
-    """Where the functions that `def_partition` is given return their work for a shard, with its shardings."""
-    found = []
-    for file, call in places.calls_to(run, "def_partition"):
-        source, given = run.source(file), [*call.args[:1], *(k.value for k in call.keywords if k.arg == "partition")]
-        results = source.results_of(places.last_name(given[0])) if source and given else []
-        lines = sorted(getattr(result, "lineno", 0) for result in results) or [call.lineno]
-        note = "JAX takes this rule's word that the shards' results are equal"
-        found += [places.line_of(run, file, line, run.hosts, note) for line in lines]
-    return found[:4]
-
-
 class PartedCopiesCheck(NumbersCheck, Check):
     kind = KIND
 
@@ -327,7 +315,7 @@ class PartedCopiesCheck(NumbersCheck, Check):
                 or "make it from one seed on every host, or send it with multihost_utils.broadcast_one_to_all",
             )
         # A replay finds the line in a shard_map. It cannot see into a rule of the job's own for the partitioner.
-        rules = [] if how or event.places else _partition_rules(self.run)
+        rules = [] if how or event.places else shard_maps.partition_rules(self.run)
         fix = _REDUCE_IN_A_RULE if rules else "average the gradient behind it with jax.lax.pmean" if how else _REDUCE
         stacks = [self.run.hosts[0].stack(stack) for stack, _ in event.places[:2]]
         if "drawn" in event.facts:

@@ -1,6 +1,6 @@
 """`wrong-result`: a compiled program disagrees with its own operations, run one by one."""
 
-from deskpod.analysis import Check, Finding, Kind
+from deskpod.analysis import Check, Finding, Kind, shard_maps
 from deskpod.analysis.numbers import NumbersCheck
 from deskpod.checks.compiler_failure import offer_reduction
 from deskpod.record.events import NumbersFound
@@ -19,5 +19,18 @@ class WrongResultCheck(NumbersCheck, Check):
 
     def explain(self, event: NumbersFound) -> Finding:
         summary = f"{self.name(event)} as compiled gives another result than its operations do one by one"
-        finding = self.finding(event, summary, self.compared(event, "compiled", "one by one"))
+        evidence = self.compared(event, "compiled", "one by one")
+        if "rule" in event.facts:
+            which = f"dimension {event.facts['rule']}" if event.facts["rule"] else "each dimension that it works along"
+            return self.finding(
+                event,
+                summary,
+                evidence,
+                shard_maps.partition_rules(self.run),
+                explanation="The result comes through a custom_partitioning, whose kernel the replay runs on whole "
+                "arrays. So the shards do not make up the whole, as its rule has promised.",
+                fix=f"in the shardings that the rule gives, put None for {which}, so that each shard has all of it. "
+                "Or let the function for a shard combine the parts, as with jax.lax.psum",
+            )
+        finding = self.finding(event, summary, evidence)
         return offer_reduction(self.run, finding, event.facts.get("program", ""))

@@ -144,11 +144,16 @@ def _how(equation: Any, inputs: list[Value], part: np.ndarray, whole: np.ndarray
 
 
 def first_difference(
-    closed: Any, twin: Any, inputs: Sequence[np.ndarray], position: int, deadline: float
+    closed: Any,
+    twin: Any,
+    inputs: Sequence[np.ndarray],
+    twins_inputs: Sequence[np.ndarray],
+    position: int,
+    deadline: float,
 ) -> Difference | None:
     """The first behind the result at `position`, if it is known."""
     recorder = _Recorder(deadline)
-    recorder(twin, inputs)
+    recorder(twin, twins_inputs)
     pairs = (pair for pair in counterparts(closed, twin) if _run_in_step(*pair))
     wanted = {_key(path): recorder.results[_key(other)] for path, other in pairs}
     with np.errstate(all="ignore"):

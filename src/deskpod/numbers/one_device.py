@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import itertools
-import math
 import types
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -41,20 +39,21 @@ def _bodies(closed: Any) -> list[Any]:
     return [each.params["jaxpr"] for each in equations(closed) if each.primitive.name == "shard_map"]
 
 
-def _takes_one_row(equation: Any, rows: Collection[int]) -> bool:
+def _takes_one_row(equation: Any, stacks: Collection[tuple[tuple[int, ...], int]]) -> bool:
     if equation.primitive.name not in ("slice", "dynamic_slice", "gather"):
         return False
     whole, taken = equation.invars[0].aval.shape, equation.params.get("slice_sizes") or equation.outvars[0].aval.shape
-    return any(side in rows and length == 1 for side, length in zip(whole, taken, strict=True))
+    return any(length == 1 and (whole, dimension) in stacks for dimension, length in enumerate(taken))
 
 
 def takes_its_one_row(closed: Any, twin: Any) -> bool:
     """Whether a shard gets one row of an array, as a pipeline's stage does, and takes only one if it gets several."""
-    if not any(1 in part.aval.shape for body in _bodies(closed) for part in body.invars):
-        return False
-    sizes = list(manual_axes(closed).values())
-    rows = {math.prod(some) for count in range(len(sizes)) for some in itertools.combinations(sizes, count + 1)}
-    return any(_takes_one_row(equation, rows) for body in _bodies(twin) for equation in equations(body))
+    stacks = set()
+    for own, other in zip(_bodies(closed), _bodies(twin), strict=False):
+        for part, whole in zip(own.invars, other.invars, strict=False):
+            sides = enumerate(zip(part.aval.shape, whole.aval.shape, strict=False))
+            stacks |= {(whole.aval.shape, dimension) for dimension, (length, full) in sides if length == 1 < full}
+    return any(_takes_one_row(equation, stacks) for body in _bodies(twin) for equation in equations(body))
 
 
 def _on_one_device(leaf: Any, shape: tuple[int, ...]) -> Any:

@@ -84,6 +84,9 @@ class Note:
     own_key: Operation | None = None
     """The first operation behind it that has given each shard a key of its own."""
 
+    ruled: Operation | None = None
+    """One behind it that a `custom_partitioning` rule splits: the first that works along a dimension, or any."""
+
     is_reduced: bool = False
     """Whether a sum, a maximum or the like lies behind it."""
 
@@ -182,6 +185,7 @@ class Provenance(Interpreter):
             next((note.parted for note in notes if note.parted), None),
             scaled=next((note.scaled for note in notes if note.scaled), None),
             own_key=next((note.own_key for note in notes if note.own_key), None),
+            ruled=next((note.ruled for note in notes if note.ruled), None),
             is_reduced=any(note.is_reduced for note in notes),
             row_numbers=functools.reduce(operator.or_, (note.row_numbers for note in notes), 0),
             split=frozenset().union(*(note.split for note in notes)),
@@ -224,6 +228,9 @@ class Provenance(Interpreter):
             changes["collectives"] = (*note.collectives, operation)[-_COLLECTIVES_KEPT:]
         if operation.name in ("random_fold_in", "random_seed") and not note.own_key and not _is_uniform(outputs[0]):
             changes["own_key"] = operation
+        is_ruled = any(each.primitive.name == "custom_partitioning" for each in self.under_way)
+        if is_ruled and not (note.ruled and dimensions_worked_along(note.ruled.equation)):
+            changes["ruled"] = operation
         if dimensions_worked_along(equation):
             changes["is_reduced"] = True
         if operation.name == "div" and note_of(inputs[1]).is_reduced and inputs[1].parts[0].size == 1:

@@ -13,6 +13,7 @@ import numpy as np
 
 from deskpod.jaxapi.intercept.tracing import Traced
 from deskpod.numbers import noise, one_device
+from deskpod.numbers.counterparts import dimensions_worked_along
 from deskpod.numbers.first_difference import first_difference
 from deskpod.numbers.interpreter import Interpreter
 from deskpod.numbers.provenance import Note, Operation, Provenance, note_of
@@ -70,7 +71,12 @@ class Replay:
             worst = max(wrong, key=wrong.__getitem__)
             made_by = self.notes[worst].made_by
             facts = _differences(got[worst], self.exact[worst], wrong[worst])
-            yield Found("wrong-result", self.launch, self.leaf(worst), [(made_by, "")] if made_by else [], facts)
+            operations = [(made_by, "")] if made_by else []
+            if ruled := self.notes[worst].ruled:
+                along = ", ".join(map(str, dimensions_worked_along(ruled.equation)))
+                facts["rule"] = along
+                operations = [(ruled, f"the kernel works along dimension {along} here" if along else "")]
+            yield Found("wrong-result", self.launch, self.leaf(worst), operations, facts)
 
     def shared_draws(self) -> Iterator[Found]:
         for draw, meeting, axes in self.provenance.shared_draws.values():
@@ -132,14 +138,17 @@ class Replay:
         found = {n: self._difference(n, exact[n], *differing[n], axes) for n in differing}
         has_pattern = {n: "pattern" in found[n].facts for n in found}
         for position in sorted(found, key=lambda n: not has_pattern[n]):
-            if position == next(iter(found)) and "split" in found[position].facts and not asks_for_count:
+            is_unexplained = "split" in found[position].facts or self._is_plain_pmap(position, has_pattern[position])
+            if position == next(iter(found)) and is_unexplained and not asks_for_count:
                 with contextlib.suppress(TimeoutError):  # the finding does without
-                    self._find_the_first_difference(found[position], position, twin)
+                    self._find_the_first_difference(found[position], position, twin, inputs)
             is_sure = has_pattern[position] or found[position].facts.get("how") in ("added", "split-twice")
             first, excuse = position, self._excuse(position, is_sure, asks_for_count)
             if not excuse:
                 self._check_unchanged(exact)
-                if not is_sure and "split" in found[position].facts:  # nothing more telling is known
+                if (
+                    not is_sure and "split" in found[position].facts and not traced.is_pmap
+                ):  # nothing more telling is known
                     self._name_the_operation(found[position], position, twin)
                 yield found[position]
                 return
@@ -169,9 +178,12 @@ class Replay:
             self._cut_inputs |= 1 << number
         return inputs, one_device.trace_again(self.traced, self._shapes(inputs))
 
-    def _find_the_first_difference(self, found: Found, position: int, twin: object) -> None:
-        if first := first_difference(self.traced.closed, twin, self.inputs, position, self._deadline):
-            split = " and ".join(f"`{axis}`" for axis in first.axes) or found.facts["split"]
+    def _is_plain_pmap(self, position: int, has_pattern: bool) -> bool:
+        return self.traced.is_pmap and not (has_pattern or self.notes[position].scaled)
+
+    def _find_the_first_difference(self, found: Found, position: int, twin: object, inputs: list[np.ndarray]) -> None:
+        if first := first_difference(self.traced.closed, twin, self.inputs, inputs, position, self._deadline):
+            split = " and ".join(f"`{axis}`" for axis in first.axes) or found.facts.get("split", "its devices")
             found.facts |= {"how": first.how, "split": split}
             found.operations = [(first.operation, "the shards' values part from one device's here")]
             found.operations += [(first.psum, "and are added up here")] if first.psum else []

@@ -226,6 +226,7 @@ def after_restart(before: Report, after: Report, directory: str, ignore: list[st
         resumed = [*_resumption(before.progress, after.progress, has_failed, directory)]
         if has_failed:
             failed_restart.explain(before, after)
+        failed_restart.explain_equal_rows(before, after)
         resumed.append(f"the whole drill took {seconds:.1f} s")
     differences, unchecked = list[Finding](), [] if before.progress and before.progress.states else [_VALUES]
     if before.progress and after.progress and before.progress.states and after.progress.states:

@@ -1,7 +1,8 @@
-"""Adds to the finding of a restart that has failed what the first run had written, and on how many hosts."""
+"""Adds to the finding of a restart that has gone wrong what the first run had written, and on how many hosts."""
 
 import os
 import re
+from dataclasses import replace
 
 from deskpod.analysis import places
 from deskpod.findings import MOST_LOCATIONS, Finding, Location, Progress, Report
@@ -9,6 +10,7 @@ from deskpod.messages.table import says
 from deskpod.support.hostsets import name_hosts
 
 _OF_A_FAILURE = ("host-exception", "unshared-disk", "file-race")
+_DUPLICATES = "duplicate-data"
 _ANY_LAYOUT = (
     "save whole arrays and global counts, which any number of hosts can read, as Orbax does for a sharded jax.Array. "
     "Or note the host count in the checkpoint, read every host's part, and divide that anew"
@@ -42,6 +44,22 @@ def explain(before: Report, after: Report) -> None:
     if is_resized or not any(second.launches.get(name, 0) > 1 for name in repeated):
         used = [second.last_used[host] for host in finding.hosts if host in second.last_used]
         _add(finding, first, next(iter(used), ""), before.run.hosts, after.run.hosts)
+
+
+def explain_equal_rows(before: Report, after: Report) -> None:
+    """Hosts that feed equal rows only after a restart have all restored one host's state."""
+    if not before.progress or any(finding.kind == _DUPLICATES for finding in before.findings):
+        return
+    alone = [line for line in before.progress.written.values() if line.file and len(line.hosts) == 1]
+    for finding in (each for each in after.findings if each.kind == _DUPLICATES and "same rows" in each.summary):
+        finding.summary += " after the restart"
+        finding.explanation = f"Before it, their rows differed. {finding.explanation}"
+        finding.fix = (
+            "save and restore each host's own state of what gives those rows, such as its key or its place in the "
+            "data: gather all hosts' for the checkpoint, or write a file for each"
+        )
+        saved = [replace(line, note=f"{name_hosts(line.hosts)} alone saves here") for line in alone[-1:]]
+        finding.locations = places.distinct([*finding.locations[:1], *saved, *finding.locations[1:]])[:MOST_LOCATIONS]
 
 
 def _add(finding: Finding, first: Progress, used: str, hosts: int, now: int) -> None:

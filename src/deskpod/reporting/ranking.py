@@ -78,7 +78,6 @@ CHECKS: list[type[Check]] = [
     layout_dependent.LayoutCheck,
     same_randomness.RandomnessCheck,
     duplicate_data.DuplicateDataCheck,
-    duplicate_data.RepeatedRowsCheck,
     partial_result.PartialResultCheck,
     file_conflict.FileConflictCheck,
     file_race.FileRaceCheck,

@@ -13,6 +13,7 @@ from collections import Counter
 from deskpod.analysis.causes import (
     counts,
     device_axis,
+    donations,
     lengths,
     objects,
     operands,
@@ -46,7 +47,7 @@ def of_refusal(trail: Trail, failing: Visit, message: str, hosts: list[int], pod
     if _ABOUT_A_SHAPE.search(message):
         cause.fix = cause.fix or device_axis.fix_for_an_axis_more(trail, failing, pod)
     own_test = None if cause.fix else lengths.of_own_test(trail, failing, hosts)
-    for more in filter(None, [repeats.of_earlier_success(trail, failing, hosts), own_test]):
+    for more in filter(None, [repeats.of_earlier_success(trail, failing, message, hosts), own_test]):
         if not more.fix and len(cause.links) + len(more.links) > _MOST_LINKS:
             continue
         lines = {link.line for link in more.links}
@@ -59,7 +60,7 @@ def _by_its_inputs(trail: Trail, failing: Visit, message: str, hosts: list[int],
     arrays = operands.operands_of(trail, operands.guard_of(failing) or failing, message, hosts)
     found = (
         _fallback(trail, failing, hosts)
-        or _donation(trail, failing, hosts)
+        or donations.of_deleted(trail, failing, message, hosts)
         or objects.of_wrong_object(trail, failing, message, hosts)
         or _replicated_twice(trail, message, hosts)
         or placements.of_different_devices(trail, failing, message, hosts)
@@ -71,7 +72,7 @@ def _by_its_inputs(trail: Trail, failing: Visit, message: str, hosts: list[int],
         or sizes.of_whole_beside_part(trail, failing, message, hosts)
     )
     if found:
-        given = [link for link in arrays if "(...)" not in link.note] or arrays
+        given = [link for link in arrays if "(...)" not in link.note]
         lines = {link.line for link in found.links}
         found.links = [*(link for link in given[:1] if link.line not in lines), *found.links]
         return found
@@ -113,53 +114,6 @@ def _fallback(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | None:
                 "count of devices or hosts is known only after jax.distributed.initialize()"
             )
             return Cause([link_at(visit.statement, hosts, note)], fix=fix, is_sure_of_fix=True)
-    return None
-
-
-def _arguments(visit: Visit) -> dict[str, str]:
-    """For each argument of a statement's calls, the last name of what it is given to."""
-    calls = (node for part in visit.statement.parts for node in ast.walk(part) if isinstance(node, ast.Call))
-    return {ast.unparse(each): ast.unparse(call.func).rpartition(".")[2] for call in calls for each in call.args}
-
-
-def _donation(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | None:
-    """The first call of a donating function that was given a deleted array, under this name or the one it came by."""
-    deleted = (each for each in operands.inputs_of(trail, failing, math.inf) if "deleted" in each[1].layout)
-    name, _, setter = next(deleted, ("", None, None))
-    if setter is None:
-        return None
-    if found := _donated_after(trail, name, setter, failing, hosts):
-        return found
-    # It may have been handed on since, as to a logger or a tracker of the best state.
-    for _, _, earlier in operands.behind(trail, setter, through_objects=True):
-        if (kept := _alias_made_by(earlier)) and (found := _donated_after(trail, kept, earlier, failing, hosts)):
-            return found
-    return None
-
-
-def _alias_made_by(visit: Visit) -> str:
-    match visit.statement.node:
-        case ast.Assign([target], ast.Name() | ast.Attribute()):
-            return ast.unparse(target)
-    return ""
-
-
-def _donated_after(trail: Trail, name: str, setter: Visit, failing: Visit, hosts: list[int]) -> Cause | None:
-    later = [visit for visit in trail.visits if setter.number <= visit.number < failing.number]
-    donating = {
-        ast.unparse(target).rpartition(".")[2]
-        for statement in {visit.statement for visit in trail.visits}
-        if any("donate_arg" in ast.unparse(part) for part in statement.parts)
-        for target in statement.targets
-    }
-    for visit in later:
-        given = [each for each, function in _arguments(visit).items() if function in donating]
-        if alias := next((each for each in given if each == name or each in setter.values), None):
-            fix = f"use the result of line {visit.statement.line} in its place, or do not donate it there"
-            if alias != name:
-                copy = f"`{name}` is the same array as `{alias}`: copy it at line {setter.statement.line}"
-                fix = f"{copy}, with jax.tree.map(jnp.copy, ...)"
-            return Cause([link_at(visit.statement, hosts, f"`{alias}` is donated here")], fix=fix, is_sure_of_fix=True)
     return None
 
 

@@ -1,6 +1,7 @@
 """Compares a statement that has failed with the last time that it came through, on the same host."""
 
 import ast
+import re
 
 from deskpod.analysis.causes import operands
 from deskpod.analysis.causes.differences import link_at
@@ -62,10 +63,12 @@ def _other_caller(failing: Visit, earlier: Visit, hosts: list[int]) -> Cause | N
     return Cause(links, fix=fix)
 
 
-def of_earlier_success(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | None:
+def of_earlier_success(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
     if not (earlier := _last_success(trail, failing)) or failing.statement.is_loop:
         return None
-    return _other_type(trail, failing, earlier, hosts) or _other_caller(failing, earlier, hosts)
+    is_about_a_spec_alone = "P(" in message and not re.search(r"\d", message)
+    changed = None if is_about_a_spec_alone else _other_type(trail, failing, earlier, hosts)
+    return changed or _other_caller(failing, earlier, hosts)
 
 
 def of_late_lines(trail: Trail, place: Frame, hosts: list[int]) -> Cause:

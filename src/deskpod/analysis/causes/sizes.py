@@ -98,6 +98,17 @@ def _cut_lengths(part: list[str], wholes: list[list[str]], numbers: set[str]) ->
     return {full for own, full in named if int(own) and not int(full) % int(own)}
 
 
+def _kept_beside_cut(call: Visit, given: dict[str, list[str]], numbers: set[str]) -> tuple[str, int, str] | None:
+    """An argument that keeps the length of a dimension, that dimension, and another argument that has it cut."""
+    outside = {name: operands.shape_of(call.values[name]) for name in given if name in call.values}
+    for name, other in itertools.permutations(outside, 2):
+        shapes = outside[name], given[name], outside[other], given[other]
+        for dimension, (whole, kept, full, part) in enumerate(zip(*shapes, strict=False)):
+            if whole == kept == full != part and {whole, part} <= numbers:
+                return name, dimension, other
+    return None
+
+
 def of_whole_beside_part(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
     """In a `shard_map`, an array that is as long as it is outside meets one that is a shard's part."""
     if says(message, "indivisible"):  # no shard has got anything yet
@@ -107,14 +118,24 @@ def of_whole_beside_part(trail: Trail, failing: Visit, message: str, hosts: list
         return None
     numbers = set(re.findall(r"\d+", message))
     inputs = [*operands.inputs_of(trail, failing, math.inf)]
-    for _, _, visit in operands.behind(trail, failing, through_objects=True):
-        inputs += operands.inputs_of(trail, visit, visit.number)
+    behind = [visit for _, _, visit in operands.behind(trail, failing, through_objects=True)]
+    inputs += [each for visit in behind for each in operands.inputs_of(trail, visit, visit.number)]
     for call in itertools.islice(failing.outwards(), 1, None):
         outside = [operands.shape_of(value) for value in call.values.values()]
         given = {name: operands.shape_of(value) for name, value, source in inputs if source is call}
         cut = {name: _cut_lengths(shape, outside, numbers) for name, shape in given.items() if shape not in outside}
         lengths = set().union(*cut.values())
         wholes = [name for name, shape in given.items() if shape in outside and lengths.intersection(shape)]
+        if not wholes and (kept := _kept_beside_cut(call, given, numbers)):
+            name, dimension, other = kept
+            setter = trail.setter(call, name)
+            fix = (
+                f"dimension {dimension} of `{other}` is split among the shards, and that of `{name}` is not. In "
+                f"in_specs, split it alike for `{name}`; or give `{name}` that length only inside the shard_map"
+            )
+            links = [link_at(call.statement, hosts, f"each shard gets all of dimension {dimension} of `{name}`")]
+            links += [link_at(setter.statement, hosts, "and that is made here")] if setter else []
+            return Cause(links, fix=fix, is_sure_of_fix=True)
         if wholes:
             whole, part = (", ".join(f"`{name}`" for name in names) for names in (wholes, filter(cut.get, cut)))
             fix = (
@@ -125,7 +146,9 @@ def of_whole_beside_part(trail: Trail, failing: Visit, message: str, hosts: list
             note = f"each shard gets all of {whole}, and only a part of {part}"
             return Cause([link_at(call.statement, hosts, note)], fix=fix, is_sure_of_fix=True)
         is_shard_map = any("varying" in value.text for _, value, source in inputs if source is call)
-        for name, value, source in inputs if is_shard_map else ():
+        inside = [each for each in (failing, *behind) if each.number > call.number]
+        read = (each for visit in inside for each in operands.inputs_of(trail, visit, math.inf))
+        for name, value, source in read if is_shard_map else ():
             if source and source.number < call.number and lengths.intersection(operands.shape_of(value)):
                 fix = f"pass `{name}` to the function as an argument, with an entry in in_specs that splits it alike"
                 note = f"`{name}` is no argument here, so each shard gets all of it"

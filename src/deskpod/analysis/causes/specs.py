@@ -89,7 +89,10 @@ def _by_value(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> l
         if setter and named.intersection(_specs_in(value)):
             return _writers(trail, (path, value, setter), named.__contains__, hosts, message)
     # No operand has it, as for an out_shardings. If the job has written it in one place only, that is the one.
-    return _only_writer(_literals(trail, named.__contains__) or _bare_tuples(trail, message), hosts)
+    written = _literals(trail, named.__contains__)
+    lately = {visit.statement for visit in trail.visits if visit.number >= failing.call[0].number}
+    written = [each for each in written if each[0] in lately] or written
+    return _only_writer(written or _bare_tuples(trail, message), hosts)
 
 
 def _literals(trail: Trail, is_wanted: Callable[[str], bool]) -> list[tuple[Statement, ast.Call]]:

@@ -241,6 +241,11 @@ def _fix_for(run: History, step: Step, cause: Cause | None, other: Step) -> str:
     name, stack = f"`{waits.step_name(run, step)}`", step.stack
     guard = cause.links if cause and cause.origin else []
     outside = f"outside the branch at line {guard[0].line}" if guard else ""
+    if guard and not step.program.defined_at:  # one operation is seldom the only one in its function
+        place = guard[0].file, guard[0].function
+        callers = (frame for frame in stack.user_frames[1:] if (frame.file, frame.function) == place)
+        calls = (source.callee_at(frame) for frame in callers if (source := run.source(frame.file)))
+        name = next((f"`{callee}`" for callee in calls if callee), name)
     if guard and _is_in_library(stack):
         source = run.source(stack.place.file) if stack.place else None
         name = f"`{callee}`" if source and stack.place and (callee := source.callee_at(stack.place)) else name
