@@ -1307,3 +1307,53 @@ def test_dimension_that_only_one_argument_has_split(warm):
         """,
     )
     assert "split it alike for `bias`" in finding["fix"]
+
+
+def test_array_of_the_whole_mesh_under_a_mesh_of_one_device(warm):
+    needs_jax("0.8.0")
+    finding = found(
+        warm,
+        """
+        import contextlib
+        @contextlib.contextmanager
+        def locally():
+            with jax.set_mesh(jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("one",))):
+                yield
+
+        with jax.set_mesh(mesh):
+            total = step(x)
+            with locally():  # <- behind
+                jnp.sin(total)
+        """,
+    )
+    assert "sets a mesh of one device" in finding["fix"]
+
+
+def test_gathered_array_beside_a_devices_own_part(warm):
+    finding = found(
+        warm,
+        """
+        def weigh(values):
+            weights = jax.lax.all_gather(values, "i", tiled=True)  # <- behind
+            return values * weights
+
+        jax.pmap(weigh, "i")(np.ones((2, 3)))
+        """,
+    )
+    assert "without the gather" in finding["fix"]
+
+
+def test_length_that_a_lambda_has_captured(warm):
+    found(
+        warm,
+        """
+        def place(batch):
+            return jax.lax.with_sharding_constraint(batch, rows) @ jnp.ones((5, 2))
+
+        def build(shape):
+            init = lambda: place(jnp.zeros(shape))
+            return jax.jit(init)()
+
+        build((8, 3))  # <- behind
+        """,
+    )

@@ -88,7 +88,7 @@ def _finding(run: History, failure: Failure, severity: Severity) -> Finding:
     explanation = (explanation + causes.staged(run, cause)).strip()
     if cause and (cause.links or cause.origin) and (fix.startswith(_ONLY_AN_ECHO) or cause.is_sure_of_fix):
         fix = causes.fix_for(cause) or _fix_at_the_cause(cause) or fix
-    if cause and cause.size and not cause.fix:
+    if cause and cause.size and fix != cause.fix:
         fix = cause.size if fix.startswith(_ONLY_AN_ECHO) else f"{cause.size}, which gives that size. If so, {fix}"
     if fix.startswith(_ONLY_AN_ECHO) and (own := _OWN_ADVICE.search(failure.text)):
         fix = f"as the message says, {own['advice']}"

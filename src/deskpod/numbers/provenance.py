@@ -134,16 +134,16 @@ def _is_uniform(value: Value) -> bool:
 
 
 def _has_own_rows(value: Value) -> bool:
-    """The shards of a cache are all zeros at first."""
-    return not _is_uniform(value) or (bool(note_of(value).rows_split) and not value.parts[0].any())
+    """The shards of a cache may be equal: zeros at first, and then what each has written alike."""
+    return not _is_uniform(value) or (bool(note_of(value).rows_split) and not note_of(value).collectives)
 
 
 def _chooses_rows(equation: Any) -> bool:
-    """Whether an equation indexes its operand's first axis, and no other."""
+    """Whether an equation indexes its operand's first axis."""
     numbers = equation.params.get("dimension_numbers")
     axes = getattr(numbers, "start_index_map", None) or getattr(numbers, "scatter_dims_to_operand_dims", None)
     is_slice = equation.primitive.name in ("dynamic_slice", "dynamic_update_slice") and equation.invars[0].aval.ndim
-    return bool(is_slice) or tuple(axes or ()) == (0,)
+    return bool(is_slice) or 0 in (axes or ())
 
 
 def _shard_name(lane: Lane) -> str:

@@ -69,6 +69,9 @@ def _carrier(trail: Trail, visit: Visit, end: float, length: int) -> tuple[str, 
                 return name, value, source, seen_until
             if _is_an_object(value) and (source, seen_until) not in pending:
                 pending.append((source, seen_until))
+        # A lambda's body is no statement, so what it has captured is read where it is made.
+        makers = (trail.setter(user, path) for path, value in user.values.items() if not value.text)
+        pending += [(each, user.number) for each in makers if each and "lambda" in each.statement.text]
         if user is visit and (_is_written(user, length) or counts.count_in(user)):
             break
         if _is_written(user, length):
@@ -148,6 +151,7 @@ def of_lengths(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> 
         if asker is not failing and all(asker is not origin.visit for origin in origins):
             links.append(link_at(asker.statement, hosts, f"this depends on {count}"))
     own = [each for each in origins if "addressable_" in each.visit.statement.text]
+    gathered = [each for each in origins if any("gather" in call for call in operands.calls_of(each.visit))]
     match origins:
         case [first, second] if len(own) == 1 and own[0].length == min(first.length, second.length):
             fix = (
@@ -155,6 +159,13 @@ def of_lengths(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> 
                 "multihost_utils.process_allgather(x, tiled=True), or cut the other array by each shard's .index"
             )
             return Cause(links, fix=fix)
+        case [first, second] if len(gathered) == 1 and gathered[0].length == max(first.length, second.length):
+            fix = (
+                f"line {gathered[0].line} gathers all devices' parts, which gives the length {gathered[0].length}, and "
+                f"at line {failing.statement.line} that meets one part. Use this device's own part there, without "
+                "the gather; or gather the other array too"
+            )
+            return Cause([link_to(gathered[0], hosts)], fix=fix)
         case [Origin(count_of_pod=None) as fixed, Origin(count_of_pod=(count, asker)) as following]:
             fix = (
                 f"the length {following.length} follows {count} at line {asker.statement.line}, and the "

@@ -30,6 +30,8 @@ def of_different_devices(trail: Trail, failing: Visit, message: str, hosts: list
         return None
     is_of_one_device = re.search(r"ids \[\d+\]", message) is not None
     if setter := _mesh_in_force(trail, failing) if "context mesh" in message else None:
+        if re.search(r"context mesh with device ids \[\d+\]", message):
+            return _under_one_device(setter, failing, hosts)
         return _under_a_mesh(trail, setter, failing, is_of_one_device, hosts)
     return _on_one_device(trail, failing, hosts) if is_of_one_device else _two_meshes(trail, hosts)
 
@@ -49,6 +51,8 @@ def _two_meshes(trail: Trail, hosts: list[int]) -> Cause | None:
 
 def _is_in_force(setter: Visit, failing: Visit) -> bool:
     is_around = any(setter.statement.encloses(visit.statement) for visit in failing.outwards())
+    last = [visit for visit in setter.call if visit.number <= failing.number][-1]
+    is_around |= isinstance(getattr(last.statement.node, "value", None), ast.Yield)  # a context manager's
     if "_mesh(None)" in setter.statement.text:
         return False
     return is_around or not isinstance(setter.statement.node, ast.With)
@@ -58,6 +62,16 @@ def _mesh_in_force(trail: Trail, failing: Visit) -> Visit | None:
     earlier = (visit for visit in reversed(trail.visits) if visit.number < failing.number)
     setting = (visit for visit in earlier if any(map(_SETS_THE_MESH.search, operands.calls_of(visit))))
     return next((visit for visit in setting if _is_in_force(visit, failing)), None)
+
+
+def _under_one_device(setter: Visit, failing: Visit, hosts: list[int]) -> Cause:
+    around = (each for each in failing.call[: failing.index] if each.statement.encloses(failing.statement))
+    entry = next((each for each in around if each in setter.outwards()), setter).statement
+    fix = (
+        f"line {entry.line} sets a mesh of one device, and line {failing.statement.line} is given an array that lies "
+        f"on others. Fetch it before line {entry.line}, with jax.device_get, or make it under this mesh"
+    )
+    return Cause([link_at(entry, hosts, "a mesh of one device is set here")], fix=fix, is_sure_of_fix=True)
 
 
 def _is_another_mesh(value: Value, setter: Visit) -> bool:

@@ -88,7 +88,8 @@ def _by_its_inputs(trail: Trail, failing: Visit, message: str, hosts: list[int],
     numbers = counts.of_numbers(trail, failing, message, hosts, pod)
     if length := lengths.of_lengths(trail, failing, message, hosts):
         lines = {link.line for link in length.links}
-        others = [link for link in (*arrays[:1], *numbers.links, *arrays[1:]) if link.line not in lines]
+        counted = numbers.links if numbers.fix or not length.fix else []
+        others = [link for link in (*arrays[:1], *counted, *arrays[1:]) if link.line not in lines]
         return Cause([*others, *length.links], fix=numbers.fix or length.fix, size=length.size)
     if numbers.fix or not any("P(" in link.note for link in arrays):
         return Cause([*arrays, *numbers.links], fix=numbers.fix)
