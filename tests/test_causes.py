@@ -1357,3 +1357,67 @@ def test_length_that_a_lambda_has_captured(warm):
         build((8, 3))  # <- behind
         """,
     )
+
+
+def test_thread_that_has_not_inherited_the_mesh(warm):
+    needs_jax("0.10")
+    finding = found(
+        warm,
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        def load():
+            is_alone = jax.sharding.get_abstract_mesh().empty  # <- behind
+            return jax.device_put(np.ones(8), jax.local_devices()[0] if is_alone else rows)
+
+        with jax.set_mesh(mesh), ThreadPoolExecutor(1) as pool:
+            step(pool.submit(load).result())
+        """,
+    )
+    assert "does not inherit" in finding["fix"]
+
+
+def test_axes_that_are_explicit_only_by_default(warm):
+    needs_jax("0.10")
+    finding = found(
+        warm,
+        """
+        grid = jax.make_mesh((4,), ("model",))  # <- behind
+        weights = spread(np.ones((8, 8)), NamedSharding(grid, P("model")))
+        jax.jit(lambda w: w.T @ w)(weights)
+        """,
+    )
+    assert finding["fix"].startswith("at line 5, give make_mesh axis_types")
+
+
+def test_gather_that_leaves_its_sharding_to_the_compiler(warm):
+    finding = found(
+        warm,
+        """
+        gather = jax.jit(lambda value: value, out_shardings=None)  # <- behind
+        jax.device_get(gather(x))
+        """,
+    )
+    assert "None does not replicate" in finding["fix"]
+
+
+def test_constraint_that_names_a_manual_axis(warm):
+    needs_jax("0.10")
+    finding = found(
+        warm,
+        """
+        pin = lambda part: jax.lax.with_sharding_constraint(part, P("data"))
+        jax.jit(jax.shard_map(pin, mesh=mesh, in_specs=P("data"), out_specs=P("data")))(x)
+        """,
+    )
+    assert "Manual" in finding["fix"] and "Explicit" not in finding["explanation"]
+
+
+def test_equal_spec_that_is_written_for_another_array(warm):
+    found(
+        warm,
+        """
+        for_batches = P("data")  # <- innocent
+        axes = ["data"]
+        jax.jit(lambda: jnp.ones(3), out_shardings=NamedSharding(mesh, P(*axes)))()
+        """,
+    )

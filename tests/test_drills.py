@@ -323,3 +323,17 @@ def test_hosts_that_all_restore_the_first_ones_sampler(warm):
     outcome = warm.run("--kill=1@train_step:5", "--restart", "job.py")
     (finding,) = outcome.report["findings"]
     assert "after the restart" in finding["summary"] and "each host's own state" in finding["fix"], outcome.stderr
+
+
+def test_drill_names_a_pmap_as_the_job_calls_it(warm):
+    warm.job(
+        """
+        from prelude import jax, np
+
+        train_step = jax.pmap(lambda rows: jax.lax.psum(rows, "i"), "i")
+        for step in range(4):
+            float(train_step(np.ones(2))[0])
+        """
+    )
+    outcome = warm.run("--kill=1@train_step:3", "job.py")
+    assert outcome.status == 0 and "killed at launch 3 of `train_step`" in outcome.report["drills"][0], outcome.stderr

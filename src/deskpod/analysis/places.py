@@ -14,7 +14,7 @@ from deskpod.analysis.call_stack import Stack
 from deskpod.analysis.history import History
 from deskpod.findings import HostStack, Location
 from deskpod.findings.page_data import Picture, Sharded
-from deskpod.record.events import ArrayFacts, Frame, ProgramDefined
+from deskpod.record.events import NAMELESS, ArrayFacts, Frame, ProgramDefined
 from deskpod.support import hostsets
 
 _ROWS_SHOWN = 4
@@ -112,8 +112,7 @@ def function_name(run: History, function: str, defined_at: str, stack: Stack) ->
 
 def program_name(run: History, program: ProgramDefined, stack: Stack) -> str:
     name = function_name(run, program.function, program.defined_at, stack)
-    is_nameless = name.startswith(("<", "_fun", "reraise_"))
-    return f"the function at {position(run, stack)}" if is_nameless else f"`{name}`"
+    return f"the function at {position(run, stack)}" if name.startswith(NAMELESS) else f"`{name}`"
 
 
 def merged_stacks(run: History, stacks: Mapping[int, Stack]) -> list[HostStack]:

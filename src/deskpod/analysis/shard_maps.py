@@ -55,3 +55,18 @@ def partition_rules(run: History) -> list[Location]:
         lines = sorted({getattr(result, "lineno", 0) for result in results}) or [call.lineno]
         found += [places.line_of(run, file, line, run.hosts, "JAX takes this rule's word") for line in lines]
     return found[:4]
+
+
+def result_of(run: History, defined_at: str, position: int, count: int) -> list[Location]:
+    """The line that makes one of a mapped function's results, unless JAX has dropped some of the `count`."""
+    file, _, line = defined_at.rpartition(":")
+    source = run.source(file)
+    for node in source.nodes() if source else ():
+        if source and isinstance(node, ast.FunctionDef) and str(node.lineno) == line:
+            returned = (each.elts for each in source.results_of(node.name) if isinstance(each, ast.Tuple))
+            for result in (elements[position] for elements in returned if len(elements) == count):
+                made = next(reversed(source.values_of(result)), result) if isinstance(result, ast.Name) else result
+                return [
+                    places.line_of(run, file, getattr(made, "lineno", 0), run.hosts, "each shard makes its own here")
+                ]
+    return []

@@ -6,7 +6,7 @@ JAX raises for that, which is an error. Printing such an array shows only its sh
 import dataclasses
 from collections.abc import Iterable, Mapping
 
-from deskpod.analysis import Check, Failure, Finding, History, Kind, Stack, places
+from deskpod.analysis import Check, Failure, Finding, History, Kind, Stack, causes, places
 from deskpod.record.events import ArrayFacts, ArrayPrinted, Event
 from deskpod.support import hostsets
 
@@ -19,7 +19,13 @@ KIND = Kind(
 
 def explain(run: History, failure: Failure) -> Finding | None:
     array = failure.raised.array if failure.raised else None
-    return _finding(run, failure.stacks, array, is_printed=False) if array else None
+    if not (failure.raised and array):
+        return None
+    finding, host = _finding(run, failure.stacks, array, is_printed=False), failure.hosts[0]
+    if cause := causes.of_free_result(run, causes.Moment(host, failure.stack, failure.raised.time), failure.hosts):
+        finding.locations[1:1] = causes.locations(run, cause)
+        finding.fix = f"{cause.fix}. Or {finding.fix}"
+    return finding
 
 
 def _finding(run: History, stacks: Mapping[int, Stack], array: ArrayFacts, is_printed: bool) -> Finding:

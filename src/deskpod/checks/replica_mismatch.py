@@ -16,7 +16,7 @@ from deskpod.analysis.origins import RANK
 from deskpod.analysis.unordered_comparison import UnorderedComparison
 from deskpod.checks import host_exception
 from deskpod.checks.program_mismatch import eager_fix
-from deskpod.findings import Location
+from deskpod.findings import MOST_LOCATIONS, Location
 from deskpod.findings.page_data import Picture
 from deskpod.messages.table import says
 from deskpod.record.causes import Cause
@@ -318,13 +318,19 @@ class PartedCopiesCheck(NumbersCheck, Check):
         rules = [] if how or event.places else shard_maps.partition_rules(self.run)
         fix = _REDUCE_IN_A_RULE if rules else "average the gradient behind it with jax.lax.pmean" if how else _REDUCE
         stacks = [self.run.hosts[0].stack(stack) for stack, _ in event.places[:2]]
+        more = rules or shard_maps.specs_around(self.run, stacks, self.run.hosts, "out_specs")[:2]
         if "drawn" in event.facts:
             fix = _ONE_KEY
-        return self.finding(
+        finding = self.finding(
             event,
             f"the copies of `{event.leaf}` part at {self.step(event)} of {name}",
             "they began equal, and a gradient updates them" if how else f"{event.facts['devices']} differ",
             explanation="Each device then goes on with a value of its own, and the job sees only the first one's.",
-            more=rules or shard_maps.specs_around(self.run, stacks, self.run.hosts, "out_specs")[:2],
+            more=more,
             fix=fix,
         )
+        if "mapped" in event.facts and all(each.function != event.facts["function"] for each in stacks[0].frames):
+            position, count = int(event.facts["result"]), int(event.facts["results"])
+            made = shard_maps.result_of(self.run, event.facts["mapped"], position, count)
+            finding.locations = places.distinct([*made, *finding.locations])[:MOST_LOCATIONS]
+        return finding

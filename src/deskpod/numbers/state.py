@@ -9,7 +9,8 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from deskpod.jaxapi.intercept.tracing import Traced
-from deskpod.numbers.provenance import Operation
+from deskpod.jaxapi.signatures import function_of
+from deskpod.numbers.provenance import Note, Operation
 from deskpod.numbers.replays import HELD_BACK, Found, Replay
 from deskpod.numbers.spool import Launch, Leaf
 
@@ -98,6 +99,18 @@ def _maker(earlier: list[Launch], leaf: Leaf) -> tuple[Launch, int] | None:
     return next(made, None)
 
 
+def _mapped_result(shard_map: Operation, note: Note) -> dict[str, str]:
+    """Where its function is defined, and which result this is. Before JAX 0.12.2, a custom gradient has no lines."""
+    body = shard_map.equation.params["jaxpr"]
+    made = note.made_by.equation.outvars if note.made_by else ()
+    positions = [n for n, atom in enumerate(body.outvars) if any(atom is each for each in made)]
+    defined_at = function_of("", body.debug_info)[1]
+    if not positions or not defined_at:
+        return {}
+    function = body.debug_info.func_name
+    return {"mapped": defined_at, "function": function, "result": str(positions[0]), "results": str(len(body.outvars))}
+
+
 def parted_copies(launches: list[Launch], traced: Traced, replay: Replayer) -> Iterator[Found]:
     """Copies of a result that differ, from inputs whose copies agree."""
     for launch in launches:
@@ -117,6 +130,7 @@ def parted_copies(launches: list[Launch], traced: Traced, replay: Replayer) -> I
                     if note.own_key and not (note.is_gradient or note.is_reduced or note.split):
                         found.facts["drawn"] = "from each shard's own key"
                         found.operations.insert(0, (note.own_key, "each shard gets a key of its own here"))
+                    found.facts |= _mapped_result(shard_map, note)
                     found.operations.append((shard_map, "out_specs says that they are equal"))
                 yield found
                 return

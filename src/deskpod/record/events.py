@@ -21,6 +21,7 @@ else:
 Origin = Literal["user", "library", "jax"]
 NO_STACK = 0
 POLLED = "it is in a while loop that sleeps, as a poll does"  # an excuse, if the file is put there whole
+NAMELESS = ("<", "_fun", "reraise_")  # how a lambda's program or a pmap's is called
 UNKNOWN_SIGNAL = -255  # as an exit status
 
 

@@ -17,7 +17,7 @@ from deskpod.checks import resume_differs
 from deskpod.findings import Finding, Location, Progress, Report, States
 from deskpod.findings.silence import Rule
 from deskpod.record.drills import Drill
-from deskpod.record.events import BarrierEntered, Drilled, Event, FileUsed, Launched, StateSeen
+from deskpod.record.events import NAMELESS, BarrierEntered, Drilled, Event, FileUsed, Launched, StateSeen
 from deskpod.reporting import failed_restart
 from deskpod.reporting.not_checked import UNFINISHED, WITHOUT_COMPILE
 
@@ -39,7 +39,11 @@ class DrillLog(EventReader):
         if isinstance(event, Drilled):
             self._places[event.index] = places.position(self.run, state.stack(event.stack))
         elif isinstance(event, Launched) and host in self._launches and event.program in state.programs:
-            self._launches[host][state.programs[event.program].function] += 1
+            program = state.programs[event.program]
+            name = program.function
+            if name.startswith(NAMELESS):
+                name = places.function_name(self.run, name, program.defined_at, state.stack(event.stack))
+            self._launches[host][name.rpartition(".")[2]] += 1
 
     def done(self) -> Iterator[str]:
         manifest = self.run.manifest

@@ -44,6 +44,17 @@ def explain(before: Report, after: Report) -> None:
     if is_resized or not any(second.launches.get(name, 0) > 1 for name in repeated):
         used = [second.last_used[host] for host in finding.hosts if host in second.last_used]
         _add(finding, first, next(iter(used), ""), before.run.hosts, after.run.hosts)
+        if finding.fix == _ONLY_WHOLE:
+            _add_index(finding, first, second)
+
+
+def _add_index(finding: Finding, first: Progress, second: Progress) -> None:
+    """The file from which the restart has learnt of a checkpoint that is not whole."""
+    read = (path for path in first.written if any(each.endswith(f"/{path}") or each == path for each in second.read))
+    if (path := next(read, None)) and first.written[path].file:
+        line = replace(first.written[path], note=f"this writes {os.path.basename(path)}, which the restart goes by")
+        finding.locations = places.distinct([*finding.locations[:1], line, *finding.locations[1:]])[:MOST_LOCATIONS]
+        finding.fix = f"run line {line.line} only once the checkpoint is whole. Or {_ONLY_WHOLE}"
 
 
 def explain_equal_rows(before: Report, after: Report) -> None:

@@ -3,21 +3,34 @@
 It makes a delay itself. For a kill or a preemption it waits for `launcher.fault_injection`.
 """
 
+import linecache
+import re
+import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from deskpod.jaxapi import cluster, host_values
 from deskpod.jaxapi.observe import launches
 from deskpod.jaxapi.observe.launches import Program
+from deskpod.record import frames
 from deskpod.record.drills import Drill
-from deskpod.record.events import Drilled
+from deskpod.record.events import NAMELESS, Drilled
 from deskpod.record.own_faults import as_the_job
 from deskpod.record.recorder import Recorder
 from deskpod.standin.host_spec import HostSpec, own_spec
 from deskpod.standin.overtime import Overtime
 from deskpod.support import system
+
+
+def _name_at_the_call(names: Iterable[str]) -> str:
+    """A `pmap` or a lambda has no name of its own, so a drill goes by what the user's line calls."""
+    frame = next(
+        (each for each in frames.walk(sys._getframe()) if frames.origin_of(each.f_code.co_filename) == "user"), None
+    )
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+    return next((name for name in names if name and re.search(rf"\b{re.escape(name)}\(", line)), "")
 
 
 class _Counter(launches.Listener):
@@ -30,6 +43,8 @@ class _Counter(launches.Listener):
         if not self._recorder.is_on_record():
             return
         spec, function = own_spec(), program.signature.function
+        if function.startswith(NAMELESS):
+            function = _name_at_the_call(drill.function for drill in spec.drills) or function
         self._launches.update({"", function})
         for index, drill in enumerate(spec.drills):
             is_counted = drill.host == spec.rank and drill.function in ("", function)

@@ -10,7 +10,17 @@ from dataclasses import dataclass
 
 from deskpod.analysis import origins, places
 from deskpod.analysis.call_stack import EMPTY, Stack
-from deskpod.analysis.causes import clock_tests, elements, left_out, operands, refusals, repeats, restarts, specs
+from deskpod.analysis.causes import (
+    clock_tests,
+    elements,
+    left_out,
+    operands,
+    placements,
+    refusals,
+    repeats,
+    restarts,
+    specs,
+)
 from deskpod.analysis.causes.differences import CAUGHT as CAUGHT
 from deskpod.analysis.causes.differences import Differences, link_at
 from deskpod.analysis.causes.partings import Stretch, has_raised
@@ -218,6 +228,11 @@ def of_operands(run: History, moment: Moment, hosts: list[int], message: str) ->
     place = moment.stack.place
     source = run.source(place.file) if place and "shard" in message.lower() else None
     return operands.by_source(source, place, hosts) if source and place else None
+
+
+def of_free_result(run: History, moment: Moment, hosts: list[int]) -> Cause | None:
+    """The `jit` that was to gather what a statement reads, and has left its sharding to the compiler."""
+    return _of_visit(run, moment, "free", lambda trail, visit: placements.of_free_result(trail, visit, hosts))
 
 
 def of_device(run: History, moment: Moment, hosts: list[int]) -> Cause | None:

@@ -14,6 +14,7 @@ from deskpod.record.trail_file import Value
 
 _MAKES_A_MESH = re.compile(r"(^|\.)(Mesh|make_mesh)$")
 _SETS_THE_MESH = re.compile(r"(^|\.)(set|use)_mesh$")
+_GETS_THE_MESH = re.compile(r"(^|\.)get_(abstract_|concrete_)?mesh$")
 _ONE_DEVICE = "one device"
 
 
@@ -89,12 +90,36 @@ def _plain_with_around(failing: Visit, setter: Visit) -> Visit | None:
     return None
 
 
+def _asks_in_a_thread(trail: Trail, setter: Visit) -> Visit | None:
+    """Where another thread, which has set no mesh, asks for the current one. No line of the job's has called it."""
+    for visit in (each for each in trail.visits if each.number > setter.number):
+        if any(_GETS_THE_MESH.search(call) for call in operands.calls_of(visit)):
+            callers = list(visit.outwards())
+            has_set = any(
+                _SETS_THE_MESH.search(c) for each in callers for own in each.call for c in operands.calls_of(own)
+            )
+            if callers[-1].statement.scopes and not has_set:
+                return visit
+    return None
+
+
 def _under_a_mesh(trail: Trail, setter: Visit, failing: Visit, is_of_one_device: bool, hosts: list[int]) -> Cause:
     """While a mesh is set, every operation runs on all of its devices."""
     links = [link_at(setter.statement, hosts, "the mesh is set here")]
     fix = (
         f"line {setter.statement.line} makes every operation run on that whole mesh, and line {failing.statement.line}"
     )
+    if asker := _asks_in_a_thread(trail, setter):
+        *_, root = asker.outwards()
+        links += [
+            link_at(root.statement, hosts, "this thread has no mesh"),
+            link_at(asker.statement, hosts, "and asks for it"),
+        ]
+        fix = (
+            f"a thread does not inherit the mesh of line {setter.statement.line}. Pass the mesh to what runs at line "
+            f"{root.statement.line}, or take jax.sharding.get_mesh() before the thread starts and set it in there"
+        )
+        return Cause(links, fix=fix, is_sure_of_fix=True)
     if older := _plain_with_around(failing, setter):
         links.append(link_at(older.statement, hosts, "this does not replace it"))
         fix = (
@@ -139,3 +164,16 @@ def _on_one_device(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | No
             fix = f"see whether the test at line {test.statement.line} should hold here. In any case, {fix}"
             break
     return Cause(links, fix=fix, is_sure_of_fix=True)
+
+
+def of_free_result(trail: Trail, failing: Visit, hosts: list[int]) -> Cause | None:
+    """A jitted function that the failing line calls, and whose `out_shardings` is written as None."""
+    for visit in (each for each in reversed(trail.visits) if re.search(r"out_shardings=None\b", each.statement.text)):
+        names = {ast.unparse(target) for target in visit.statement.targets}
+        if names.intersection(operands.calls_of(failing)):
+            fix = (
+                f"at line {visit.statement.line}, give out_shardings=NamedSharding(mesh, P()). None does not "
+                "replicate: it leaves the choice to the compiler"
+            )
+            return Cause([link_at(visit.statement, hosts, "this leaves its result sharded")], fix=fix)
+    return None

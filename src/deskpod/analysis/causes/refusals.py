@@ -77,8 +77,13 @@ def _by_its_inputs(trail: Trail, failing: Visit, message: str, hosts: list[int],
         found.links = [*(link for link in given[:1] if link.line not in lines), *found.links]
         return found
     arrays += specs.writers_of_refused(trail, failing, message, hosts)
+    if by_default := resharding.of_default_axes(trail, message, hosts):
+        fixes = filter(None, [by_default.fix, resharding.fix_for(trail, failing, message)])
+        return Cause([*by_default.links, *arrays], fix=". To keep them Explicit, ".join(fixes), is_sure_of_fix=True)
     if "Explicit" in message:
         arrays += [link_at(maker, hosts, "a mesh is made here") for maker in placements.mesh_makers(trail)[-2:]]
+    if "flax/core/spmd.py" in message:
+        arrays += _stackers(trail, hosts)
     if says(message, "indivisible"):
         arrays += _mesh_shape(trail, message, hosts)
     if fix := resharding.fix_for(trail, failing, message):
@@ -162,6 +167,13 @@ def _replicated_twice(trail: Trail, message: str, hosts: list[int]) -> Cause | N
     )
     links = [link_at(statement, hosts, "this adds an axis of devices") for statement in outermost[:3]]
     return Cause(links, fix=fix, is_sure_of_fix=True)
+
+
+def _stackers(trail: Trail, hosts: list[int]) -> list[Link]:
+    """Where NNX gives variables a dimension more, and their sharding no name for it."""
+    statements = dict.fromkeys(visit.statement for visit in trail.visits)
+    stacking = (each for each in statements if re.search(r"nnx\.(vmap|scan)\b", each.text))
+    return [link_at(each, hosts, "this stacks variables") for each in stacking if "metadata" not in each.text][:2]
 
 
 def _mesh_shape(trail: Trail, message: str, hosts: list[int]) -> list[Link]:

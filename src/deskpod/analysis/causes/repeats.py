@@ -66,7 +66,7 @@ def _other_caller(failing: Visit, earlier: Visit, hosts: list[int]) -> Cause | N
 def of_earlier_success(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
     if not (earlier := _last_success(trail, failing)) or failing.statement.is_loop:
         return None
-    is_about_a_spec_alone = "P(" in message and not re.search(r"\d", message)
+    is_about_a_spec_alone = "P(" in message and not re.search(r"\w\[\d|shape|size", message)
     changed = None if is_about_a_spec_alone else _other_type(trail, failing, earlier, hosts)
     return changed or _other_caller(failing, earlier, hosts)
 

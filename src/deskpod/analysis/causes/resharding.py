@@ -4,8 +4,12 @@ import math
 import re
 
 from deskpod.analysis.causes import operands
+from deskpod.analysis.causes.differences import link_at
 from deskpod.analysis.causes.specs import SPEC
 from deskpod.analysis.trails import Trail, Visit
+from deskpod.record.causes import Cause
+
+_KNOWS_EXPLICIT = re.compile(r"axis_types|\breshard\(|out_sharding=|(auto|explicit)_axes")
 
 
 def fix_for(trail: Trail, failing: Visit, message: str) -> str:
@@ -44,3 +48,16 @@ def fix_for(trail: Trail, failing: Visit, message: str) -> str:
             f"Or make the sharded operands whole, at a cost in memory: {whole}"
         )
     return f"JAX cannot do this to an array with {spec}. {line.capitalize()}, make it whole with {whole}"
+
+
+def of_default_axes(trail: Trail, message: str, hosts: list[int]) -> Cause | None:
+    """The job has Explicit axes only by the default of `make_mesh`, and nothing in it is written for them."""
+    texts = {visit.statement: visit.statement.text for visit in trail.visits}
+    if "ShardingTypeError" not in message or any(_KNOWS_EXPLICIT.search(text) for text in texts.values()):
+        return None
+    if not (maker := next((statement for statement, text in texts.items() if "make_mesh(" in text), None)):
+        return None
+    fix = (
+        f"at line {maker.line}, give make_mesh axis_types=(jax.sharding.AxisType.Auto,) * len(names), as before JAX 0.9"
+    )
+    return Cause([link_at(maker, hosts, "this makes Explicit axes by default")], fix=fix)

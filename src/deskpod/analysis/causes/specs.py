@@ -91,7 +91,11 @@ def _by_value(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> l
     # No operand has it, as for an out_shardings. If the job has written it in one place only, that is the one.
     written = _literals(trail, named.__contains__)
     lately = {visit.statement for visit in trail.visits if visit.number >= failing.call[0].number}
-    written = [each for each in written if each[0] in lately] or written
+    called = (trail.setter(failing, name) for name in operands.calls_of(failing) if re.fullmatch(r"[\w.]+", name))
+    users = (failing, *filter(None, called))
+    behind = {visit.statement for user in users for _, _, visit in operands.behind(trail, user, through_objects=True)}
+    related = [each for each in written if each[0] in behind or each[0] in {user.statement for user in users}]
+    written = [each for each in written if each[0] in lately] or related
     return _only_writer(written or _bare_tuples(trail, message), hosts)
 
 
