@@ -1421,3 +1421,17 @@ def test_equal_spec_that_is_written_for_another_array(warm):
         jax.jit(lambda: jnp.ones(3), out_shardings=NamedSharding(mesh, P(*axes)))()
         """,
     )
+
+
+def test_more_rows_than_devices_in_a_pmaps_star_arguments(warm):
+    finding = found(
+        warm,
+        """
+        def in_parallel(function, *args):
+            return jax.pmap(function)(*args)
+
+        starts = np.ones((3, 5))  # <- behind
+        in_parallel(jnp.sin, starts)
+        """,
+    )
+    assert "dealt out to this host's 2 devices" in finding["fix"]

@@ -74,7 +74,19 @@ def summarise(value: Any, depth: int = 0) -> Value:
         return summary
     if _is_of(kind, "jax") and (summary := of_jax(value)):
         return summary
+    if "_flax_dataclass" in vars(kind) and not depth:
+        return _of_state(value)
     return Value(f"a {kind.__name__}")
+
+
+def _of_state(value: Any) -> Value:
+    """Flax's TrainState and its like. The first array among its fields shows how all of it is laid out."""
+    names = itertools.islice(vars(type(value))["__dataclass_fields__"], _MOST_ITEMS)
+    fields = ((name, variable_names.attribute(value, name)) for name in names)
+    arrays = [
+        f"{name}: {summarise(each, _DEEPEST).text.partition(' [')[0]}" for name, each in fields if _is_array(each)
+    ]
+    return Value(" with ".join([f"a {type(value).__name__}", *arrays[:1]]))
 
 
 def _of_container(value: Any, base: Any, depth: int) -> Value:

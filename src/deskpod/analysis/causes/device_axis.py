@@ -15,11 +15,11 @@ def _given_to_a_pmap(trail: Trail, failing: Visit) -> set[str]:
     """The arguments of one that maps them all, and has refused them before it traced anything."""
     given = set[str]()
     nodes = (node for part in failing.statement.parts for node in ast.walk(part))
-    for call in (node for node in nodes if isinstance(node, ast.Call) and is_path(node.func) and not failing.inner):
-        maker = trail.setter(failing, ast.unparse(call.func))
-        text = maker.statement.text if maker else ""
+    for call in (node for node in nodes if isinstance(node, ast.Call) and not failing.inner):
+        maker = trail.setter(failing, ast.unparse(call.func)) if is_path(call.func) else None
+        text = ast.unparse(call.func) if isinstance(call.func, ast.Call) else maker.statement.text if maker else ""
         if "pmap" in text and not re.search("in_axes|static_", text):
-            given.update(map(ast.unparse, call.args))
+            given.update(ast.unparse(each).removeprefix("*") for each in call.args)
     return given
 
 
@@ -27,7 +27,8 @@ def of_first_axis(trail: Trail, failing: Visit, message: str, hosts: list[int], 
     cut = re.search(rf"into shape \({devices}, ?(?:newaxis|-1)([\d, ]*)\)", message)
     mapped = _given_to_a_pmap(trail, failing)
     for name, value, _ in operands.inputs_of(trail, failing, math.inf) if devices > 1 else ():
-        first, *rest = map(int, operands.shape_of(value) or ["0"])
+        leaf = value._replace(text=value.text.lstrip("(["))  # of `*args`, the first
+        first, *rest = map(int, operands.shape_of(leaf) or ["0"])
         is_cut = cut is not None and rest == list(map(int, re.findall(r"\d+", cut[1]))) and first % devices != 0
         if not (is_cut or (name in mapped and first not in (0, devices))):
             continue
@@ -37,7 +38,7 @@ def of_first_axis(trail: Trail, failing: Visit, message: str, hosts: list[int], 
             if is_cut:
                 fix = f"At {step}"
             elif origin.count_of_pod:
-                fix = f"At {step}, with only this host's share"
+                fix = f"At {step}, with only this host's share. For more rows than devices, put a vmap inside the pmap"
             else:
                 fix = (
                     f"If each device is to have a part, at {step}, and put any other axis behind it. If all are to "

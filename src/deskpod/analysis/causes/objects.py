@@ -21,7 +21,7 @@ def _is_of_type(value: Value, name: str) -> bool:
         return re.fullmatch(r"-?\d+" if name == "int" else r"-?\d+\.\S+", value.text) is not None
     if name in ("ndarray", "ArrayImpl"):
         return bool(re.match(r"\w+\[", value.text)) and bool(value.layout) == (name == "ArrayImpl")
-    return value.text.startswith(starts[name]) if name in starts else value.text == f"a {name}"
+    return value.text.startswith(starts[name]) if name in starts else value.text.partition(" with ")[0] == f"a {name}"
 
 
 def _maker(trail: Trail, visit: Visit, path: str) -> Visit | None:

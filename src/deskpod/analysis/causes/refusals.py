@@ -32,6 +32,7 @@ from deskpod.record.causes import Cause, Link
 
 _REPLICATES = re.compile(r"(^|[._])replicate$|device_put_replicated")
 _ABOUT_RESULTS = re.compile(r"output|result|carry|out_specs|out_shardings|branches|return", re.IGNORECASE)
+_COMPARES = re.compile(r"must|expect|match|differ|only|requires?|compatible|too (long|short)", re.IGNORECASE)
 _ABOUT_A_NAME = re.compile(r"KeyError|not found|[Uu]nbound|[Uu]nknown|undefined|[Mm]issing|duplicate")
 _ABOUT_A_SHAPE = re.compile(r"shape|dimension|size|rank|scalar")
 _TYPE = re.compile(r"\b((?:b?float|u?int|complex|bool|[fiu]|bf)\d*)\[([^\]]*)\](\{[^}]*\})?")
@@ -198,7 +199,8 @@ def _refused_result(trail: Trail, failing: Visit, message: str, hosts: list[int]
     """JAX has called a function of the user's, as for a loop's body or a gradient's rule, and refuses what it gives."""
     last = next(iter(failing.results(math.inf)[::-1]), None)
     called = {call.rpartition(".")[2] for call in operands.calls_of(failing)}
-    if last is None or last.result is None or last.statement.function in called or not _ABOUT_RESULTS.search(message):
+    is_refused = _ABOUT_RESULTS.search(message) and _COMPARES.search(message)
+    if last is None or last.result is None or last.statement.function in called or not is_refused:
         return None
     note = f"JAX refuses what this returns: {last.result.text[:_LONGEST_TEXT]}"
     fix = _fix_for_types(message, last.statement.line)

@@ -12,7 +12,8 @@ from deskpod.record.causes import Cause, FirstRun
 from deskpod.record.trail_file import Value
 
 _PREVIEW = re.compile(r"(?<=\]) \[[^\]]*\]| on mesh\([^)]*\)")
-_SCALARS = [(re.compile(r"'[^']*'(?!:)"), "str"), (re.compile(r"-?\d+\.\d+(e-?\d+)?|-?\d+e-?\d+"), "float")]
+_A_STRING = re.compile(rf"({specs.SPEC})|'[^']*'(?!:)")  # but for a spec's axes and a dict's keys
+_A_FLOAT = re.compile(r"-?\d+\.\d+(e-?\d+)?|-?\d+e-?\d+")
 _AN_INT = re.compile(r"(?<![\w\[,])-?\d+(?![\w\]]| items)")
 _HAS_AN_ARRAY = re.compile(r"\w+\[[\d,]*\]")
 _LAYOUT = re.compile(specs.SPEC)
@@ -25,9 +26,8 @@ def _form(value: Value) -> str:
     """Its containers, types, shapes and shardings, without its numbers."""
     is_cut = value.text.endswith("...")  # at a place that depends on its numbers
     text = _PREVIEW.sub("", value.text.rpartition(" [" if " [" in value.text else ",")[0] if is_cut else value.text)
-    for pattern, name in _SCALARS:
-        text = pattern.sub(name, text)
-    return _AN_INT.sub("int", text)
+    text = _A_STRING.sub(lambda found: found[1] or "str", text)
+    return _AN_INT.sub("int", _A_FLOAT.sub("float", text))
 
 
 def forms_in(trail: Trail) -> FirstRun:
@@ -47,6 +47,10 @@ def _changed(visit: Visit, first: FirstRun) -> Iterator[tuple[str, Value, str]]:
         is_new = not any(now.startswith(each) or each.startswith(now) for each in forms)
         if forms and is_new and any(map(_HAS_AN_ARRAY.search, (now, *forms))):
             yield path, value, next(iter(forms))
+
+
+def _shapes(form: str) -> list[str]:
+    return re.findall(r"\w(\[[\d,]*\])", form)
 
 
 def _gravity(change: tuple[str, Value, str]) -> tuple[bool, bool]:
@@ -77,10 +81,11 @@ def _has_run(visit: Visit, first: FirstRun) -> bool:
 
 def of_restart(trail: Trail, failing: Visit, message: str, first: FirstRun, hosts: list[int]) -> Cause | None:
     """Follows an input whose form has changed back to a line that only the restart runs."""
-    pending = [failing] if _has_run(failing, first) and _ABOUT_A_FORM.search(message) else []
+    pending = [failing] if _has_run(failing, first) else []
     for visit in itertools.islice(pending, _MOST_VISITS):
         for path, value, before in sorted(_changed(visit, first), key=_gravity, reverse=True):
-            if not (setter := trail.setter(visit, path)):
+            is_grave = _shapes(_form(value)) != _shapes(before) and all(map(_shapes, (_form(value), before)))
+            if not (is_grave or _ABOUT_A_FORM.search(message)) or not (setter := trail.setter(visit, path)):
                 continue
             maker = setter if setter in failing.outwards() else _maker(trail, setter, value)
             if _has_run(maker, first):
@@ -89,8 +94,8 @@ def of_restart(trail: Trail, failing: Visit, message: str, first: FirstRun, host
             fix = (
                 f"the first run came through line {failing.statement.line}. After the restart, line "
                 f"{maker.statement.line} gives `{path}` in another form: {_form(value)[:_LONGEST_TEXT]}, where it was "
-                f"{before[:_LONGEST_TEXT]}. Convert it there to the containers, dtypes and shardings of a fresh one, "
-                "or restore into a fresh one as the target"
+                f"{before[:_LONGEST_TEXT]}. Give it the containers, shapes and shardings of a fresh one there: "
+                "replicate or place it as the first run did, or restore into a fresh one as the target"
             )
             links = [link_at(maker.statement, hosts, f"`{path}` comes back in another form here")]
             return Cause(links, fix=fix, is_sure_of_fix=True)
