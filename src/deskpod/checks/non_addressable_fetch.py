@@ -22,7 +22,10 @@ def explain(run: History, failure: Failure) -> Finding | None:
     if not (failure.raised and array):
         return None
     finding, host = _finding(run, failure.stacks, array, is_printed=False), failure.hosts[0]
-    if cause := causes.of_free_result(run, causes.Moment(host, failure.stack, failure.raised.time), failure.hosts):
+    made, read = run.hosts[host].stack(array.made_at).place, failure.stack.place
+    is_made_there = not array.name and (made is None or read is None or made[:2] == read[:2])
+    moment = causes.Moment(host, failure.stack, failure.raised.time)
+    if is_made_there and (cause := causes.of_free_result(run, moment, failure.hosts)):
         finding.locations[1:1] = causes.locations(run, cause)
         finding.fix = f"{cause.fix}. Or {finding.fix}"
     return finding

@@ -12,6 +12,7 @@ import numpy as np
 from deskpod.jaxapi.intercept import tracing
 from deskpod.jaxapi.intercept.tracing import Traced
 from deskpod.jaxapi.jaxprs import is_literal, jaxprs_within
+from deskpod.numbers.counterparts import counterparts
 from deskpod.numbers.interpreter import Interpreter, Value
 from deskpod.record import frames
 
@@ -46,13 +47,20 @@ def _takes_one_row(equation: Any, stacks: Collection[tuple[tuple[int, ...], int]
     return any(length == 1 and (whole, dimension) in stacks for dimension, length in enumerate(taken))
 
 
+def _alike(body: Any, twin: Any) -> Iterator[tuple[Any, Any]]:
+    """The variables of a `shard_map`'s body, each with that for one device."""
+    yield from zip(body.invars, twin.invars, strict=False)
+    for (*_, own), (*_, other) in counterparts(body, twin):
+        yield from zip(own.outvars, other.outvars, strict=False)
+
+
 def takes_its_one_row(closed: Any, twin: Any) -> bool:
     """Whether a shard gets one row of an array, as a pipeline's stage does, and takes only one if it gets several."""
+    pairs = [pair for own, other in zip(_bodies(closed), _bodies(twin), strict=False) for pair in _alike(own, other)]
     stacks = set()
-    for own, other in zip(_bodies(closed), _bodies(twin), strict=False):
-        for part, whole in zip(own.invars, other.invars, strict=False):
-            sides = enumerate(zip(part.aval.shape, whole.aval.shape, strict=False))
-            stacks |= {(whole.aval.shape, dimension) for dimension, (length, full) in sides if length == 1 < full}
+    for part, whole in ((getattr(atom.aval, "shape", ()) for atom in pair) for pair in pairs):
+        sides = enumerate(zip(part, whole, strict=False))
+        stacks |= {(whole, dimension) for dimension, (length, full) in sides if length == 1 < full}
     return any(_takes_one_row(equation, stacks) for body in _bodies(twin) for equation in equations(body))
 
 

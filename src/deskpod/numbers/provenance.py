@@ -134,16 +134,26 @@ def _is_uniform(value: Value) -> bool:
 
 
 def _has_own_rows(value: Value) -> bool:
-    """The shards of a cache may be equal: zeros at first, and then what each has written alike."""
-    return not _is_uniform(value) or (bool(note_of(value).rows_split) and not note_of(value).collectives)
+    """The shards of a cache are all zeros at first."""
+    return not _is_uniform(value) or (bool(note_of(value).rows_split) and not value.parts[0].any())
+
+
+def _indexed_axes(equation: Any) -> tuple[int, ...]:
+    numbers = equation.params.get("dimension_numbers")
+    return tuple(getattr(numbers, "start_index_map", None) or getattr(numbers, "scatter_dims_to_operand_dims", ()))
 
 
 def _chooses_rows(equation: Any) -> bool:
-    """Whether an equation indexes its operand's first axis."""
-    numbers = equation.params.get("dimension_numbers")
-    axes = getattr(numbers, "start_index_map", None) or getattr(numbers, "scatter_dims_to_operand_dims", None)
+    """Whether an equation indexes its operand's first axis, and no other."""
     is_slice = equation.primitive.name in ("dynamic_slice", "dynamic_update_slice") and equation.invars[0].aval.ndim
-    return bool(is_slice) or 0 in (axes or ())
+    return bool(is_slice) or _indexed_axes(equation) == (0,)
+
+
+def _reaches_past_its_rows(equation: Any, inputs: list[Value]) -> bool:
+    if 0 not in (axes := _indexed_axes(equation)):
+        return False
+    rows = len(inputs[0].parts[0])
+    return any((part[..., axes.index(0)] >= rows).any() for part in inputs[1].parts)
 
 
 def _shard_name(lane: Lane) -> str:
@@ -235,7 +245,8 @@ class Provenance(Interpreter):
             changes["is_reduced"] = True
         if operation.name == "div" and note_of(inputs[1]).is_reduced and inputs[1].parts[0].size == 1:
             changes["scaled"] = note.scaled or (None if _is_uniform(inputs[1]) else operation)
-        if _chooses_rows(equation) and _has_own_rows(inputs[0]):
+        is_past = _reaches_past_its_rows(equation, inputs) and bool(note_of(inputs[0]).rows_split)
+        if is_past or (_chooses_rows(equation) and _has_own_rows(inputs[0])):
             indices = inputs[1 + operation.name.count("update")]
             changes |= self._indexed(operation, note_of(inputs[0]), note_of(indices))
         if operation.name == "ppermute" and len(lanes) > 1 and _is_uniform(inputs[0]):

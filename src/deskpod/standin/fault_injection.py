@@ -26,11 +26,12 @@ from deskpod.support import system
 
 def _name_at_the_call(names: Iterable[str]) -> str:
     """A `pmap` or a lambda has no name of its own, so a drill goes by what the user's line calls."""
-    frame = next(
-        (each for each in frames.walk(sys._getframe()) if frames.origin_of(each.f_code.co_filename) == "user"), None
-    )
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno) if frame else ""
-    return next((name for name in names if name and re.search(rf"\b{re.escape(name)}\(", line)), "")
+    calls = (frames.describe(frame.f_code, frame.f_lasti) for frame in frames.walk(sys._getframe()))
+    if (call := next((each for each in calls if each and each.origin == "user"), None)) is None:
+        return ""
+    text = linecache.getline(call.file, call.line).encode()[call.column :].decode(errors="replace")
+    before = r"([\w.]+\.)?" if call.end_line else r".*\b"  # Python 3.10 gives no columns
+    return next((name for name in names if name and re.match(rf"{before}{re.escape(name)}\(", text)), "")
 
 
 class _Counter(launches.Listener):

@@ -11,7 +11,7 @@ from deskpod.analysis.trails import Trail, Visit
 from deskpod.record.causes import Cause
 
 _DELETED = re.compile(r"deleted|donated")
-_COPIES_SHALLOWLY = re.compile(r"(^|\.)(copy|replace)$")
+_COPIES_SHALLOWLY = frozenset(["copy", "copy.copy"])
 
 
 def _arguments(visit: Visit) -> dict[str, str]:
@@ -24,17 +24,15 @@ def of_deleted(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> 
     """The first call of a donating function that was given a deleted array, under this name or the one it came by."""
     deleted = (each for each in operands.inputs_of(trail, failing, math.inf) if "deleted" in each[1].layout)
     name, _, setter = next(deleted, ("", None, None))
-    if found := _by_a_shallow_copy(trail, failing, hosts) if _DELETED.search(message) else None:
-        return found
     if setter is None:
-        return None
+        return _by_a_shallow_copy(trail, failing, hosts) if _DELETED.search(message) else None
     if found := _donated_after(trail, name, setter, failing, hosts):
         return found
     # It may have been handed on since, as to a logger or a tracker of the best state.
     for _, _, earlier in operands.behind(trail, setter, through_objects=True):
         if (kept := _alias_made_by(earlier)) and (found := _donated_after(trail, kept, earlier, failing, hosts)):
             return found
-    return None
+    return _by_a_shallow_copy(trail, failing, hosts)
 
 
 def _donating(trail: Trail) -> set[str]:
@@ -48,12 +46,13 @@ def _by_a_shallow_copy(trail: Trail, failing: Visit, hosts: list[int]) -> Cause 
     donating = _donating(trail)
     users = itertools.islice(failing.outwards(), 2)  # a method's object is its caller's
     for _, _, visit in (each for user in users for each in operands.behind(trail, user, through_objects=True)):
-        calls = [each for each in operands.calls_of(visit) if not each.startswith(("jnp.", "np.", "jax."))]
-        if not any(map(_COPIES_SHALLOWLY.search, calls)) or donating.intersection(_arguments(visit).values()):
+        if not _COPIES_SHALLOWLY.intersection(operands.calls_of(visit)):
             continue
         later = (each for each in trail.visits if visit.number < each.number < failing.number)
         steps = (each for each in later if donating.intersection(_arguments(each).values()))
-        if (step := next(steps, None)) and set(_arguments(step)) & set(failing.values):
+        step = next(steps, None)
+        rebound = set(_arguments(step)) & set(map(ast.unparse, step.statement.targets)) if step else set()
+        if step and rebound & set(failing.values):
             fix = (
                 f"the copy at line {visit.statement.line} still shares its arrays with what line "
                 f"{step.statement.line} donates. Copy those too, with jax.tree.map(jnp.copy, ...) or jax.device_get"

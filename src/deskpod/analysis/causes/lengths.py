@@ -138,6 +138,11 @@ def _escaped(trail: Trail, failing: Visit, origins: list[Origin], hosts: list[in
     return Cause(links, fix=fix)
 
 
+def _is_a_multiple(whole: Origin, *both: Origin) -> bool:
+    part = min(each.length for each in both)
+    return whole.length > part > 0 and whole.length % part == 0
+
+
 def of_lengths(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
     found = ([origin_of(trail, failing, length) for length in lengths] for lengths in _disputed(message))
     origins = next(filter(None, ([each for each in group if each] for group in found)), [])
@@ -159,7 +164,7 @@ def of_lengths(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> 
                 "multihost_utils.process_allgather(x, tiled=True), or cut the other array by each shard's .index"
             )
             return Cause(links, fix=fix)
-        case [first, second] if len(gathered) == 1 and gathered[0].length == max(first.length, second.length):
+        case [first, second] if len(gathered) == 1 and _is_a_multiple(gathered[0], first, second):
             fix = (
                 f"line {gathered[0].line} gathers all devices' parts, which gives the length {gathered[0].length}, and "
                 f"at line {failing.statement.line} that meets one part. Use this device's own part there, without "

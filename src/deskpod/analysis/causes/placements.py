@@ -15,6 +15,7 @@ from deskpod.record.trail_file import Value
 _MAKES_A_MESH = re.compile(r"(^|\.)(Mesh|make_mesh)$")
 _SETS_THE_MESH = re.compile(r"(^|\.)(set|use)_mesh$")
 _GETS_THE_MESH = re.compile(r"(^|\.)get_(abstract_|concrete_)?mesh$")
+_PLACES = re.compile(r"devices\(|device_put|make_array|jnp\.")
 _ONE_DEVICE = "one device"
 
 
@@ -98,7 +99,11 @@ def _asks_in_a_thread(trail: Trail, setter: Visit) -> Visit | None:
             has_set = any(
                 _SETS_THE_MESH.search(c) for each in callers for own in each.call for c in operands.calls_of(own)
             )
-            if callers[-1].statement.scopes and not has_set:
+            root = callers[-1].call
+            own = (
+                each for each in trail.visits if each.number >= visit.number and list(each.outwards())[-1].call is root
+            )
+            if callers[-1].statement.scopes and not has_set and any(_PLACES.search(e.statement.text) for e in own):
                 return visit
     return None
 

@@ -9,7 +9,7 @@ from deskpod.analysis.causes.specs import SPEC
 from deskpod.analysis.trails import Trail, Visit
 from deskpod.record.causes import Cause
 
-_KNOWS_EXPLICIT = re.compile(r"axis_types|\breshard\(|out_sharding=|(auto|explicit)_axes")
+_KNOWS_EXPLICIT = re.compile(r"axis_types|AxisType|\breshard\(|out_sharding=|(auto|explicit)_axes")
 
 
 def fix_for(trail: Trail, failing: Visit, message: str) -> str:

@@ -103,7 +103,10 @@ def _kept_beside_cut(call: Visit, given: dict[str, list[str]], numbers: set[str]
     outside = {name: operands.shape_of(call.values[name]) for name in given if name in call.values}
     for name, other in itertools.permutations(outside, 2):
         shapes = outside[name], given[name], outside[other], given[other]
-        for dimension, (whole, kept, full, part) in enumerate(zip(*shapes, strict=False)):
+        sides = list(zip(*shapes, strict=False))
+        if any(whole != kept and full == part for whole, kept, full, part in sides):
+            continue  # that axis may split it elsewhere already
+        for dimension, (whole, kept, full, part) in enumerate(sides):
             if whole == kept == full != part and {whole, part} <= numbers:
                 return name, dimension, other
     return None
