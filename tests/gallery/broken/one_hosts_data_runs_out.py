@@ -1,4 +1,5 @@
 # expect: duplicate-data warning
+# since: 0.8
 from prelude import jax, np, rank, rows
 
 train = jax.jit(jax.grad(lambda w, batch: (w * batch).sum()))
