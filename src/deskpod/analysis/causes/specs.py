@@ -60,12 +60,17 @@ def _writers(
     return []
 
 
+def _makers_of_called(trail: Trail, visit: Visit) -> Iterator[Visit]:
+    """Where the functions were made that a statement calls by name, as by `jit` or `shard_map`."""
+    names = (name for name in operands.calls_of(visit) if re.fullmatch(r"[\w.]+", name))
+    return filter(None, (trail.setter(visit, name) for name in names))
+
+
 def _by_position(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> list[Link]:
     """The entry that a message means by `in_specs[4]`, and the line that has chosen it if it is a variable."""
     if not (entry := _ENTRY.search(message)):
         return []
-    called = (trail.setter(failing, name) for name in operands.calls_of(failing) if re.fullmatch(r"[\w.]+", name))
-    makers = (each for setter in called if setter for each in (setter, *setter.results(math.inf)))
+    makers = (each for setter in _makers_of_called(trail, failing) for each in (setter, *setter.results(math.inf)))
     for visit in (failing, *makers):
         for node in (node for part in visit.statement.parts for node in ast.walk(part)):
             match node:
@@ -91,8 +96,7 @@ def _by_value(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> l
     # No operand has it, as for an out_shardings. If the job has written it in one place only, that is the one.
     written = _literals(trail, named.__contains__)
     lately = {visit.statement for visit in trail.visits if visit.number >= failing.call[0].number}
-    called = (trail.setter(failing, name) for name in operands.calls_of(failing) if re.fullmatch(r"[\w.]+", name))
-    users = (failing, *filter(None, called))
+    users = (failing, *_makers_of_called(trail, failing))
     behind = {visit.statement for user in users for _, _, visit in operands.behind(trail, user, through_objects=True)}
     related = [each for each in written if each[0] in behind or each[0] in {user.statement for user in users}]
     written = [each for each in written if each[0] in lately] or related
