@@ -1,7 +1,7 @@
 """A function to time on one GPU, with the shapes of its arguments."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -41,6 +41,7 @@ class Case:
     arguments: tuple[Any, ...]
     carries: bool = False  # its result takes the place of its first argument, which is donated
     is_wide: bool = False  # it needs 64-bit types
+    options: dict[str, Any] = field(default_factory=dict)  # for the compiler
 
     def shapes(self) -> tuple[Any, ...]:
         return jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype), self.arguments)
@@ -55,4 +56,4 @@ class Case:
             return self.function(*arguments)
 
         named.__name__ = named.__qualname__ = self.name
-        return jax.jit(named, donate_argnums=(0,) if self.carries else ())
+        return jax.jit(named, donate_argnums=(0,) if self.carries else (), compiler_options=self.options or None)

@@ -1,5 +1,6 @@
 """Single operations, against which the rates in `deskpod.pods.measured` can be held."""
 
+import random
 from collections.abc import Iterator
 from functools import partial
 
@@ -42,6 +43,19 @@ def products() -> Iterator[Case]:
         yield Case(label("ragged", groups), ragged, (bf16(16384, 2048), bf16(groups, 2048, 1024)))
 
 
+def drawn_products() -> Iterator[Case]:
+    """Of seeded shapes and orders of axes. Only cuBLAS is tried, since tuning Triton's kernels takes long."""
+    draw, sides = random.Random(0), [128, 320, 512, 768, 1024, 1280, 2048, 2560, 4096, 5120, 7168, 8192, 14336, 32768]
+    kinds = [(jnp.bfloat16, jnp.bfloat16)] * 70 + [(jnp.float32,) * 2] * 20 + [(jnp.float8_e4m3fn, jnp.bfloat16)] * 20
+    for number, (dtype, result) in enumerate(kinds):
+        size = dict(zip("mkn", draw.choices(sides, k=3), strict=True))
+        first, second = draw.choice([("mk", "kn"), ("mk", "nk"), ("km", "kn")] if dtype == result else [("mk", "nk")])
+        multiply = partial(jnp.einsum, f"{first},{second}->mn", preferred_element_type=result)
+        factors = tuple(Filled(tuple(size[axis] for axis in axes), dtype) for axes in (first, second))
+        name = label("drawn", number, dtype.dtype, first, second, *size.values())
+        yield Case(name, multiply, factors, options={"xla_gpu_enable_triton_gemm": False})
+
+
 def convolutions() -> Iterator[Case]:
     """A batch, a side, the channels in and out, a window, a stride, and the groups."""
     shapes = [(128, 224, 3, 64, 7, 2, 1), (128, 56, 64, 64, 3, 1, 1), (128, 28, 128, 128, 3, 1, 1)]
@@ -78,6 +92,74 @@ def attention() -> Iterator[Case]:
         each = bf16(16384 // length, length, 32, size)
         yield Case(label("attention", length, size, is_causal), attend, (each,) * 3)
         yield Case(label("attention_both", length, size, is_causal), both, (each,) * 4)
+    queries, keys = bf16(4, 4096, 64, 128), bf16(4, 4096, 8, 128)
+    attend = partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
+    yield Case("attention_grouped", partial(with_gradient, attend), (queries, queries, keys, keys))
+
+
+def with_gradient(function, cotangent, *arguments):
+    result, pull_back = jax.vjp(function, *arguments)
+    return result, pull_back(lax.optimization_barrier(cotangent))
+
+
+def layers() -> Iterator[Case]:
+    """What lies between a network's products, each with its gradient."""
+
+    def norm(x, scale):
+        wide = x.astype(jnp.float32)
+        return (wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-6) * scale).astype(x.dtype)
+
+    def rotate(x):
+        angles = jnp.arange(x.shape[1])[:, None, None] / 1e4 ** jnp.linspace(0, 1, x.shape[-1] // 2)
+        first, second = jnp.split(x, 2, -1)
+        sine, cosine = jnp.sin(angles), jnp.cos(angles)
+        return jnp.concatenate([first * cosine - second * sine, second * cosine + first * sine], -1).astype(x.dtype)
+
+    def masked(x):
+        return jax.nn.softmax(jnp.where(jnp.tri(x.shape[-1], dtype=bool), x.astype(jnp.float32), -1e9)).astype(x.dtype)
+
+    def entropy(x):
+        labels = jax.nn.one_hot(jnp.arange(len(x)), x.shape[1])
+        return -(jax.nn.log_softmax(x.astype(jnp.float32)) * labels).sum(-1).astype(x.dtype)
+
+    def dropout(x):
+        return x * jax.random.bernoulli(jax.random.key(x[0, 0].astype(int)), 0.9, x.shape)
+
+    def adam(state, gradient):
+        mean, square = 0.9 * state[1] + 0.1 * gradient, 0.99 * state[2] + 0.01 * gradient**2
+        return state[0] - 1e-5 * mean / (jnp.sqrt(jnp.abs(square)) + 1e-8), mean, square
+
+    def quantize(x, scale):
+        narrow = jnp.clip(x / scale, -448, 448).astype(jnp.float8_e4m3fn)
+        return narrow, narrow.T, jnp.abs(x).max()
+
+    for rows, width in ((4096, 2560), (16384, 768), (16384, 8192)):
+        x, scale = bf16(rows, width), f32(width)
+        functions = {
+            "norm": (norm, x, x, scale),
+            "layer_norm": (
+                lambda x, scale, bias: jax.nn.standardize(x) * scale + bias,
+                f32(rows, width),
+                x,
+                scale,
+                scale,
+            ),
+            "gate": (lambda a, b: jax.nn.silu(a) * b, x, x, x),
+            "gelu": (lambda x, bias: jax.nn.gelu(x + bias), x, x, bf16(width)),
+            "dropout": (dropout, x, x),
+            "rotate": (rotate, *[bf16(rows // 2048, 2048, width // 128, 128)] * 2),
+            "masked": (masked, *[bf16(rows // 512, width // 2, width // 2)] * 2),
+            "entropy": (entropy, bf16(rows // 4), bf16(rows // 4, 16 * width)),
+            "batch_norm": (partial(jax.nn.standardize, axis=(0, 1, 2)), *[f32(rows // 128, 32, 32, width // 16)] * 2),
+        }
+        for name, (function, *arguments) in functions.items():
+            yield Case(label(name, rows, width), partial(with_gradient, function), tuple(arguments))
+        yield Case(label("adam", rows, width), adam, ((f32(rows, width),) * 3, x), carries=True)
+        yield Case(label("quantize", rows, width), quantize, (x, f32()))
+        yield Case(label("narrow", rows, width), lambda x: x.astype(jnp.bfloat16), (f32(rows, width),))
+        yield Case(label("squares", rows, width), lambda x: jnp.sum(x * x), (f32(rows, width),))
+        stack = partial(lax.dynamic_update_index_in_dim, axis=0)
+        yield Case(label("stack", rows, width), stack, (bf16(4, rows, width), x, indices(below=4)), carries=True)
 
 
 def repeated(function, times: int):
@@ -190,5 +272,6 @@ def loops() -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    for group in (products, convolutions, attention, elements, reductions_and_moves, look_ups, libraries, loops):
+    groups = [loops, elements, layers, reductions_and_moves, look_ups, drawn_products, attention]
+    for group in (*groups, products, convolutions, libraries):
         yield from group()

@@ -15,6 +15,7 @@ import jax
 from case import Case
 
 SUSTAINED_SECONDS = 0.3  # long enough for the card's power limit to lower its clock
+BATCH = 60  # of cases that are compiled together
 
 
 class Runner:
@@ -41,24 +42,25 @@ class Runner:
         options.python_tracer_level = options.host_tracer_level = 0
         with tempfile.TemporaryDirectory() as folder:
             jax.profiler.start_trace(folder, profiler_options=options)
-            self.seconds(2)
+            self.seconds(1)
             jax.profiler.stop_trace()
             profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
         for plane in (plane for plane in profile.planes if plane.name.startswith("/device")):
             for event in (event for line in plane.lines if "Stream" in line.name for event in line.events):
                 name = dict(event.stats).get("hlo_op", "")
-                spent[f"{name} {event.name[:60]}"] += event.duration_ns / 2e9
+                spent[f"{name} {event.name[:60]}"] += event.duration_ns / 1e9
         return spent
 
     def measure(self, profiles: bool) -> dict[str, Any]:
         with jax.enable_x64(self.case.is_wide):
             self.arguments = self.make()
-            self.seconds(2)
-            launches = min(500, max(1, round(SUSTAINED_SECONDS / 2 / self.seconds(1))))
-            self.seconds(launches)
-            found = {"seconds": self.seconds(launches)}
+            self.seconds(1)
+            found = {"seconds": self.seconds(1)}
+            if launches := min(500, round(SUSTAINED_SECONDS / 2 / found["seconds"])):
+                self.seconds(launches)
+                found["seconds"] = self.seconds(launches)
             found["temporary_bytes"] = self.program.memory_analysis().temp_size_in_bytes
-            if profiles:
+            if profiles and found["seconds"] < SUSTAINED_SECONDS:
                 found["kernels"] = self.kernels()
         self.arguments = ()
         return found
@@ -72,16 +74,18 @@ def main() -> None:
     parser.add_argument("--only", default="")
     options = parser.parse_args()
     cases = [case for case in importlib.import_module(options.module).cases() if re.search(options.only, case.name)]
-    with ThreadPoolExecutor(8) as pool:  # all compiles end first, since their tuning uses the card
-        runners = [pool.submit(Runner, case, options.dumps) for case in cases]
-    print("compiled", flush=True)
     results = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "cases": {}}
-    for case, runner in zip(cases, runners, strict=True):
-        try:
-            results["cases"][case.name] = runner.result().measure(bool(options.dumps))
-        except Exception as error:  # the other cases are still worth their time on the card
-            print(f"{case.name}: {error!r}"[:300], flush=True)
-        options.results.write_text(json.dumps(results, indent=1))
+    for first in range(0, len(cases), BATCH):
+        batch = cases[first : first + BATCH]
+        with ThreadPoolExecutor(14) as pool:  # these compiles end first, since their tuning uses the card
+            runners = [pool.submit(Runner, case, options.dumps) for case in batch]
+        print(f"{time.strftime('%X')} compiled {first + len(batch)} of {len(cases)}", flush=True)
+        for case, runner in zip(batch, runners, strict=True):
+            try:
+                results["cases"][case.name] = runner.result().measure(bool(options.dumps))
+            except Exception as error:  # the other cases are still worth their time on the card
+                print(f"{case.name}: {error!r}"[:300], flush=True)
+            options.results.write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":
