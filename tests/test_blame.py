@@ -137,3 +137,15 @@ def test_recompile_under_a_tree_map_is_said_to_be_held_back(warm):
     )
     outcome = warm.run("job.py")
     assert outcome.kinds == [] and any("recompile at job.py:4" in what for what in outcome.report["not_checked"])
+
+
+def test_finding_stands_if_its_cause_cannot_be_followed():
+    run = Simulation(2)
+    run.launch(0, "train")
+    run.launch(1, "evaluate", line=2)
+    analysis = run.analysis()
+    analysis.run.trails = "not what any search expects"
+    run.manifest.ending = "fault"
+    report = analysis.report()
+    assert [finding.kind for finding in report.findings] == ["order-mismatch"]
+    assert any("deskpod's fault" in what for what in report.not_checked)

@@ -398,6 +398,33 @@ def test_sharding_is_followed_out_of_a_jitted_function(warm):
     )
 
 
+def test_cause_is_followed_past_a_function_on_one_line(warm):
+    finding = found(
+        warm,
+        """
+        def width(): return 3
+        def score(state, width):
+            return state.reshape(width)
+        score(x, width())
+        """,
+    )
+    assert "deskpod's fault" not in finding["text"]
+
+
+def test_truth_of_a_figure_that_has_a_row_for_each_device(warm):
+    needs_jax("0.10")
+    finding = found(
+        warm,
+        """
+        walkers = jax.pmap(jnp.sin, "i")(np.ones((jax.local_device_count(), 3)))  # <- innocent
+        energy = jax.pmap(jnp.sum, "i")(walkers)  # <- behind
+        if jnp.isnan(energy):
+            pass
+        """,
+    )
+    assert "has a row for each of this host's devices" in finding["fix"], finding["text"]
+
+
 def test_state_that_is_replicated_twice(warm):
     finding = found(
         warm,

@@ -250,8 +250,19 @@ class JobCost:
             )
             takers = (p for p in later if any(a.shards == 1 and a.type in lost_types for a in p.cost.arguments))
             saved = sum(result.bytes - argument.bytes for argument, result in pairs)
-            if self.scale.is_much_memory(saved) and (taker := next(takers, None)):
+            taker = next(takers, None) if self.scale.is_much_memory(saved) else None
+            if taker and not self._is_for_inference(program, pairs, taker):
                 yield program, pairs, taker
+
+    def _is_for_inference(self, program: CostedProgram, pairs: list[tuple[Port, Port]], taker: CostedProgram) -> bool:
+        """Whether whole weights were asked for, for another function that only applies them and has room for them."""
+        types = {result.type for _, result in pairs}
+        applies = all(port.is_multiplied for port in taker.cost.arguments if port.type in types)
+        trains = program.event.has_gradient or taker.event.has_gradient
+        is_asked_for = not any(result.is_free for _, result in pairs)
+        is_another = program.event.defined_at != taker.event.defined_at
+        fits = taker.cost.bytes <= limit_of(self.run, taker.event)
+        return applies and is_asked_for and is_another and fits and not trains
 
 
 def _parted(ports: list[Port], kind: str) -> tuple[list[Port], list[Port]]:

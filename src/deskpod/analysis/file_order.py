@@ -92,10 +92,12 @@ def _collide(uses: _Uses, change: Use, use: Use) -> bool:
         return False
     if how == "make" and change.event.is_there and (used.path != path or used.how not in ("make", "look")):
         return False
+    if how == "make" and used.how == "glob":  # which takes a missing folder for an empty one
+        return False
     if used.how in ("glob", "list") and not f"{used.path}/".startswith(f"{path}/"):
         return how in ("write", "publish") and _lists(uses, change, use)
     if used.path != path:  # it lies in the folder that is changed
-        knows = used.is_folder_known or uses.own(use.host, path, "make", "look")
+        knows = used.is_folder_known or uses.own(use.host, path, "make", "look") or (used.how == "read" and use.look)
         is_made = how in ("make", "publish") and not knows and not uses.has_made_inside(use, path)
         return used.how != "look" and (how == "remove" or is_made)
     if used.how in ("glob", "list"):

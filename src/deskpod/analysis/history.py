@@ -122,6 +122,7 @@ class History:
         self.matcher = Matcher(self.everyone)
         self.barriers = Barriers(self.members)
         self.files = FileOrder()
+        self.failed_search = ""  # deskpod's own error, if it met one while it followed the trails
         self.trails: Trails | None = None
         """The launcher sets this while the run's scratch folder lasts."""
         self.first_run: FirstRun = {}

@@ -4,12 +4,11 @@ import ast
 
 from deskpod.analysis.call_stack import Stack
 from deskpod.analysis.history import History
+from deskpod.analysis.keeping import held_by
+from deskpod.analysis.rank_flow import variables_in
 
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.Module)
-
-
-def _names(node: ast.AST, context: type[ast.AST]) -> set[str]:
-    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, context)}
+_LIBRARIES = {"jax", "jnp", "np"}
 
 
 def is_a_fallback(run: History, made: Stack) -> bool:
@@ -21,7 +20,7 @@ def is_a_fallback(run: History, made: Stack) -> bool:
             scope = next(each for each in around if isinstance(each, _SCOPES))
             loops = (each for each in ast.walk(scope) if isinstance(each, ast.For | ast.While))
             tests = (each for loop in loops for each in ast.walk(loop) if isinstance(each, ast.If))
-            if any(_names(test, ast.Store) & _names(maker, ast.Store) for test in tests):
+            if any(variables_in(test, ast.Store) & variables_in(maker, ast.Store) for test in tests):
                 return True
     return False
 
@@ -43,15 +42,21 @@ def may_be_used_later(run: History, made: Stack, launched: Stack) -> bool:
     if not loops or not isinstance(maker, ast.Assign):
         return True
     scope = next(node for node in source.outwards(step) if isinstance(node, _SCOPES))
-    replaced, holders = _names(step, ast.Store), _names(maker, ast.Store)
+    replaced, holders = variables_in(step, ast.Store), variables_in(maker, ast.Store)
     if not holders or holders <= replaced:
         return True
     holders -= replaced
     for statement in sorted((n for n in ast.walk(scope) if isinstance(n, ast.stmt)), key=lambda node: node.lineno):
-        if statement is scope or statement is maker or not holders & _names(statement, ast.Load):
+        if statement is scope or statement is maker or not holders & variables_in(statement, ast.Load):
             continue
         if statement.lineno >= loops[-1].lineno or isinstance(statement, ast.FunctionDef | ast.ClassDef):
             return True
         if isinstance(statement, ast.Assign) and statement.lineno > maker.lineno:
-            holders |= {name for target in statement.targets for name in _names(target, ast.expr_context)} - replaced
+            holders |= {
+                name for target in statement.targets for name in variables_in(target, ast.expr_context)
+            } - replaced
+        if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
+            is_given = any(holders & held_by(each) for each in (*call.args, *(each.value for each in call.keywords)))
+            if is_given and isinstance(call.func, ast.Attribute):  # as in `callbacks.append(Evaluator(data))`
+                holders |= variables_in(call.func, ast.Load) - _LIBRARIES
     return False

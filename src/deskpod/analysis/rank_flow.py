@@ -33,6 +33,10 @@ def callee(node: ast.AST) -> str:
     return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
 
 
+def variables_in(node: ast.AST, context: type[ast.AST]) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, context)}
+
+
 def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
     named = (keyword.value for keyword in call.keywords if keyword.arg == name)
     return call.args[position] if position < len(call.args) else next(named, None)

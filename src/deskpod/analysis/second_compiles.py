@@ -45,6 +45,8 @@ class SecondCompiles:
             function = step.event.function, step.event.defined_at
             compiles = zip(self._began.get(function, ()), self._compiled.get(function, ()), strict=False)
             for (first, one), (second, other) in itertools.combinations(compiles, 2):
+                if _differ_in_dtype(first, second) and one.program in self._run.launched_again:
+                    continue  # a type that drifts does so in the first launch
                 if _shapes(first) == _shapes(second) and self._replaces(other, one, first.operands != second.operands):
                     yield _explain(kind, job, step, first, second)
 
@@ -80,6 +82,11 @@ def _shapes(event: CompileBegan) -> list[tuple[str, str]]:
         (each.name, each.layout if each.type == "static" else each.type.partition("[")[2].removesuffix(" weak"))
         for each in event.operands
     ]
+
+
+def _differ_in_dtype(first: CompileBegan, second: CompileBegan) -> bool:
+    one, other = ([each.type.partition("[")[0] for each in event.operands] for event in (first, second))
+    return one != other
 
 
 def _text(operand: Operand) -> str:

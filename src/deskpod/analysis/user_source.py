@@ -261,13 +261,13 @@ class Source:
         loops = (ast.For, ast.While, ast.ListComp, ast.GeneratorExp)
         return node is not None and any(isinstance(parent, loops) for parent in self.outwards(node))
 
-    def appends_in_loop(self, frame: Frame) -> list[int]:
-        """The lines that append to something, in the innermost loop around a frame."""
+    def appends_in_loop(self, frame: Frame) -> list[ast.Call]:
+        """The calls that append to something, in the innermost loop around a frame."""
         node = self.node_at(frame)
         around = self.outwards(node) if node else ()
         loop = next((each for each in around if isinstance(each, ast.For | ast.While)), None)
         calls = (each for each in ast.walk(loop) if isinstance(each, ast.Call)) if loop else ()
-        return [call.lineno for call in calls if getattr(call.func, "attr", "") in ("append", "extend", "add")]
+        return [call for call in calls if getattr(call.func, "attr", "") in ("append", "extend", "add")]
 
     def is_cleaning_up(self, frame: Frame, thrown_at: int) -> bool:
         """Whether a frame is in code that runs while an exception from that line goes on outwards."""

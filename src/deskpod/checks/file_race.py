@@ -4,12 +4,14 @@
 too. That is a warning. It is an error where a host has failed by it.
 """
 
+import ast
 import os
 import re
 from collections.abc import Iterable
 
 from deskpod.analysis import Check, Failure, Finding, History, Kind, causes, places
-from deskpod.analysis.file_order import Race
+from deskpod.analysis.file_order import Race, Use
+from deskpod.analysis.rank_flow import callee, variables_in
 from deskpod.record.events import Raised
 from deskpod.support import hostsets
 
@@ -76,8 +78,30 @@ def _would_be_shared(run: History, race: Race) -> str:
     return ""
 
 
+def _is_overruled(run: History, use: Use) -> bool:
+    """Whether what a host has found goes straight into `broadcast_one_to_all`, which takes host 0's."""
+    for frame in use.stack.user_frames:
+        if not (source := run.source(frame.file)) or not (node := source.node_at(frame)):
+            continue
+        around = [node, *source.outwards(node)]
+        statement = next(each for each in around if isinstance(each, ast.stmt))
+        block = getattr(next(source.outwards(statement)), "body", [])
+        following = block[block.index(statement) + 1 :] if statement in block else []
+        names = variables_in(statement, ast.Store)
+        reader = next((each for each in following if names & variables_in(each, ast.Load)), None)
+        is_plain = isinstance(reader, ast.Assign | ast.Return)
+        calls = (
+            [each for each in ast.walk(reader) if names & variables_in(each, ast.Load)] if reader and is_plain else []
+        )
+        if any(callee(each) == "broadcast_one_to_all" for each in (*around, *calls)):
+            return True
+    return False
+
+
 def _advice(run: History, race: Race) -> tuple[str, str]:
     change, use = race.change.event, race.use.event
+    if change.source == change.path and use.path.startswith(change.path + os.sep):
+        return "The folder may be gone by then.", f"call {_BARRIER} on every host, before the folder is renamed"
     if change.source and use.how not in ("read", "list", "glob"):
         return (
             "The first host to rename it takes it from the others.",
@@ -163,6 +187,8 @@ class FileRaceCheck(Check):
                 continue  # all hosts write these files, which is a `file-conflict`
             if use.event.how == "list" and (change.host, use.stack.site) in listers:
                 continue  # each host may be after its own files, and reading another's is a race of its own
+            if change.host == 0 and use.event.how in ("look", "list", "glob") and _is_overruled(run, use):
+                continue
             if (position := places.position(run, use.stack)) not in explained:
                 by_line.setdefault(position, []).append(race)
         return by_line

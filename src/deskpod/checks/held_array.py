@@ -3,12 +3,15 @@
 Only a dry run hears every use of an array.
 """
 
+import ast
 from collections.abc import Iterable
 
 from deskpod.analysis import Check, Finding, History, Kind, places
 from deskpod.analysis.costs import CostedProgram, JobCost
+from deskpod.analysis.keeping import is_bounded
 from deskpod.analysis.later_uses import is_a_fallback, may_be_used_later
 from deskpod.analysis.pod_compiles import is_out_of_memory, limit_of
+from deskpod.analysis.user_source import Source
 from deskpod.checks.replicated_array import whole_copies
 from deskpod.findings import Location, memory_text
 from deskpod.record.events import Event, Held, HeldRead, LoopSeen, PlaceholderRead, PodLaunched
@@ -79,10 +82,14 @@ class HeldCheck(Check):
         if not will_fill and not job.scale.is_much_memory(sum(held.bytes for held in grown)):
             return None
         largest = max(grown, key=grown.__getitem__)
+        keepers = _keepers(self.run, largest)
+        if keepers and all(is_bounded(source, call) for _, source, call in keepers):
+            return None
+        kept = [places.line_of(self.run, file, call.lineno, [0], "it may be kept here") for file, _, call in keepers]
         return step.finding(
             KIND,
             f"the job keeps {memory_text(rate)} more on each device with each launch of `{step.name}`",
-            self._made(largest) + _keepers(self.run, largest),
+            self._made(largest) + kept[:2],
             f"{largest.number} of {largest.type} {largest.sharding} at launch {last.launch}\n"
             f"at that rate a device is full by launch {int(room / rate) + 1:,}",
             fix="keep only what you need of it: a running sum, or a copy on the host from jax.device_get",
@@ -121,9 +128,9 @@ class HeldCheck(Check):
         )
 
 
-def _keepers(run: History, held: Held) -> list[Location]:
-    """The lines that add to a collection, in the loop that makes these arrays."""
+def _keepers(run: History, held: Held) -> list[tuple[str, Source, ast.Call]]:
+    """The calls that add to a collection, in the loop that makes these arrays."""
     for frame in run.hosts[0].stack(held.made_at).user_frames:
-        if (source := run.source(frame.file)) and (lines := source.appends_in_loop(frame)):
-            return [places.line_of(run, frame.file, line, [0], "it may be kept here") for line in lines[:2]]
+        if (source := run.source(frame.file)) and (calls := source.appends_in_loop(frame)):
+            return [(frame.file, source, call) for call in calls]
     return []

@@ -10,7 +10,7 @@ KIND = Kind(
     "large-constant",
     "warning",
     "A captured array is never sharded. It also slows the compile, and each program that captures it may have a copy.",
-    "pass it as an argument, and shard it",
+    "pass it as an argument, and shard it unless each device needs all of it",
 )
 
 
@@ -28,5 +28,5 @@ class ConstantCheck(WasteCheck):
                     KIND,
                     f"`{program.name}` has {memory_text(total)} of constants on each device",
                     [place for row in large for place in program.at(row.at)],
-                    "\n".join([*rows, f"mending it saves up to {saved} on each device"]),
+                    "\n".join([*rows, f"sharding it saves up to {saved} on each device"]),
                 )

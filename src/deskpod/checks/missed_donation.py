@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from deskpod.analysis import Finding, History, Kind, Stack, places, tried_fixes
 from deskpod.analysis.costs import CostedProgram, JobCost, WasteCheck
-from deskpod.analysis.rank_flow import callee
+from deskpod.analysis.keeping import kept_by
 from deskpod.analysis.user_source import Source
 from deskpod.findings import memory_text
 from deskpod.programs.savings import donatable
@@ -39,13 +39,9 @@ def _names(nodes: Iterable[ast.AST], context: type[ast.AST] = ast.expr_context) 
 def _is_kept(source: Source, call: ast.stmt, drop: ast.stmt, names: set[str]) -> bool:
     """Whether the loop round a step puts its state aside, as the best so far or for a history, however seldom."""
     loops = [node for node in source.outwards(call) if isinstance(node, ast.For | ast.While)]
-    stored: list[ast.expr] = []
-    for node in ast.walk(loops[-1]) if loops else ():
-        if isinstance(node, ast.Call) and callee(node) in ("append", "appendleft", "put", "submit"):
-            stored += node.args
-        elif isinstance(node, ast.Assign) and node is not drop:
-            stored += node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]
-    return bool(names & _names(value for value in stored if isinstance(value, ast.Name | ast.Attribute)))
+    nodes = ast.walk(loops[-1]) if loops else ()
+    kept = {name for node in nodes if node is not drop for name in kept_by(source, node)}
+    return any(f"{each}.".startswith(f"{name}.") for each in kept for name in names)
 
 
 def _is_dropped_on_return(run: History, launched: Stack, dropped: Stack) -> bool:

@@ -179,6 +179,8 @@ def _excuse(site: _Site) -> str:
     if any(frame.origin == "jax" and frame.file.endswith(("tree.py", "tree_util.py")) for frame in frames):
         return "it is mapped over a pytree"
     _, aspect, values = _what_changes(max(site.operands.values(), key=len))
+    if aspect and site.stack.called and site.stack.called.function == "compile" and len(site.epochs) == 1:
+        return "it is compiled ahead of time"
     is_shape = aspect == "shape" or (aspect == "static value" and values[0].startswith("("))
     if is_shape and len({value.count(",") for value in values}) > 1:
         return "its shapes have several ranks, as a model's leaves do"

@@ -255,9 +255,21 @@ class _Comparison:
         restored = [dataclasses.replace(each.location, note="the job restores here") for each in self._run.restoring]
         return [*_behind(self._run, self._after, position), *restored[:1]]
 
+    def _stale_items(self, position: int, step: int) -> int:
+        """How many of the first run's first items a restart gives, before it goes on from where it should."""
+        earlier, now = self._first.column(position), [each[position] for each in self._resumed]
+        count = next((n for n, pair in enumerate(zip(earlier, now, strict=False)) if pair[0] != pair[1]), 0)
+        return count if count < step and now[count] in earlier[step:] else 0
+
     def _moved(self, position: int, number: int, other: int, step: int) -> Finding:
         after, name, behind = self._after, _names(self._after, [position]), self._lines_behind(position)
         summary = f"the restart gives launch {number + 1} of `{self._function}` the {name} of launch {other}"
+        if other == 1 and (stale := self._stale_items(position, step)):
+            fix = (
+                f"the position is restored, but the loader still holds {stale} from before that, as after a peek or "
+                "a prefetch. Drop what it holds where its state is set, or restore before anything is read"
+            )
+            return _finding(after, summary, "", fix, [*behind, *after.loop])
         prefetched = _PREFETCHED if other > number + 1 else ""
         if other != 1 and abs(other - number - 1) == 1:
             fix = f"the saved count is off by one: save how many steps are done, and go on with the next{prefetched}"

@@ -14,6 +14,7 @@ from deskpod.numbers.first_difference import first_difference
 from deskpod.numbers.interpreter import Interpreter, is_inexact
 from deskpod.numbers.replays import HELD_BACK, Found, Replay, has_equal_rows, holds_keys, largest_gap
 from deskpod.numbers.split_dimensions import PartialResults
+from deskpod.record.costs import parameter_of
 
 _MOST_COUNTS_TRIED = 8
 _AGREES = 1e-3  # of the largest difference
@@ -169,6 +170,10 @@ class _Comparison:
         cannot take it so, as with running statistics, one device keeps the first one's.
         """
         inputs = [_as_one_row(each) if n in self._replay.mapped else each for n, each in enumerate(self._inputs)]
+        if columns := self._constant_columns(inputs):
+            whole = [_joined(self._inputs[n]) if n in columns else each for n, each in enumerate(inputs)]
+            with contextlib.suppress(NotImplementedError):
+                return whole, one_device.trace_again(self._traced, self._shapes(whole), self._kept)
         own = [
             n
             for n in self._replay.carried.values()
@@ -183,6 +188,20 @@ class _Comparison:
             inputs[number] = self._inputs[number][:1]
             self._cut_inputs |= 1 << number
         return inputs, one_device.trace_again(self._traced, self._shapes(inputs))
+
+    def _constant_columns(self, rows: list[np.ndarray]) -> list[int]:
+        """The parts of a batch that happen to be equal on all devices, as a mask without padding is."""
+        given = [n for n in self._replay.mapped if n not in self._replay.carried.values() and self._inputs[n].ndim > 1]
+        joined = [n for n in given if rows[n].size == self._inputs[n].size]
+        names = [parameter_of(name) for name in self._traced.input_names]
+
+        def goes_with(number: int, other: int) -> bool:
+            column, batch = self._inputs[number], self._inputs[other]
+            is_a_mask = batch.shape[: column.ndim] == column.shape and bool(np.all(column == 1))
+            return is_a_mask or (names[number] == names[other] and column.shape[1] == batch.shape[1])
+
+        equal = (n for n in given if n not in joined and not holds_keys(self._inputs[n]))
+        return [n for n in equal if any(goes_with(n, other) for other in joined)]
 
     def _is_unexplained(self, position: int, facts: dict[str, str]) -> bool:
         is_plain_pmap = self._traced.is_pmap and not ("pattern" in facts or self._notes[position].scaled)
@@ -290,6 +309,10 @@ def _as_one_row(array: np.ndarray) -> np.ndarray:
     """A `pmap`'s input for one device: one copy, one key, or all the devices' batches as one."""
     if has_equal_rows(array) or (holds_keys(array) and array.ndim == 2):
         return array[:1]
+    return _joined(array)
+
+
+def _joined(array: np.ndarray) -> np.ndarray:
     return array.reshape(1, -1, *array.shape[2:]) if array.ndim > 1 else array
 
 

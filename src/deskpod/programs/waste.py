@@ -196,6 +196,23 @@ def _promotions(written: Module) -> Iterator[tuple[Op, Array, Array]]:
             yield op, largest, others[0]._replace(dtype=wide.dtype)
 
 
+def _wide_sums(written: Module) -> set[Op]:
+    """The additions to a value that the job has widened itself, as to a residual stream in float32."""
+    sums: set[Op] = set()
+
+    def adds(op: Op, position: int) -> bool:
+        if op.opcode == "add":
+            sums.add(op)
+        return op.opcode == "add"
+
+    for op in written.ops.values():
+        if op.opcode == "convert" and op.operands[0].array().bits < op.array().bits and not _is_by_flax(op):
+            users = [user for user, _ in dataflow.uses((op, ()), lambda user, _: user.opcode in _SPREADS)]
+            if not any(user and user.frames[:1] == op.frames[:1] for user in users):
+                list(dataflow.uses((op, ()), adds))
+    return sums
+
+
 def _is_by_flax(op: Op) -> bool:
     return bool(op.frames) and op.frames[0].function == _FLAX_PROMOTES
 
@@ -225,9 +242,10 @@ def upcasts(program: Program, memory: Memory, schedule: Schedule) -> Iterator[Up
         return
     widened: set[Op] = set()
     promotions = list(_promotions(written))
+    meant = _wide_sums(written) if promotions else set()
     order = {op: number for number, op in enumerate(written.entry.ops)}
     for first, narrow, other in sorted(promotions, key=lambda found: order.get(found[0], len(order))):
-        if first in widened:
+        if first in widened or (first in meant and other.size == narrow.size):
             continue
         wide, (ops, ends) = first.array(), _spread(first, widened)
         multiplies = any(dataflow.is_product(op) and not op.is_backward for op in ops - {first})

@@ -15,6 +15,7 @@ from deskpod.findings.silence import Rule
 from deskpod.record.events import EVENT_TYPES, Event
 from deskpod.record.layout import ScratchFolder
 from deskpod.record.manifest import Manifest
+from deskpod.record.own_faults import own_fault
 from deskpod.reporting import not_checked, program_table
 from deskpod.reporting.drill_log import DrillLog, ProgressLog
 from deskpod.reporting.event_filter import EventFilter
@@ -155,6 +156,8 @@ class Checker:
         readers = (self._reach, *self.checks, self._branches, self._drills, notes)
         left_out = [what for reader in readers for what in reader.unchecked()]
         unvouched = [] if faults or notes.is_refused or missing else list(not_checked.unvouched(run, notes))
+        if run.failed_search:
+            left_out.append(f"the values behind a finding. {own_fault(run.failed_search)}")
         beyond = not_checked.beyond_this_run(run, bool(faults) or notes.is_refused)
         unchecked = [*beyond, *left_out, *program_table.unchecked(run), *missing, *unvouched]
         reasons = [*notes.asked_for, *unvouched]  # for which the run cannot pass, and which so come first

@@ -6,6 +6,7 @@ under `watch`, it reads the source and says what may have.
 
 import ast
 import dataclasses
+import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -59,8 +60,12 @@ class Moment:
 
 def _from_trails(run: History, question: str, answer: Callable[[Trails], Cause | None]) -> Cause | None:
     """The record keeps each answer, so that `deskpod report` gives it too."""
-    if question not in run.manifest.causes and run.trails and (cause := answer(run.trails)):
-        run.manifest.causes[question] = cause
+    try:
+        if question not in run.manifest.causes and run.trails and (cause := answer(run.trails)):
+            run.manifest.causes[question] = cause
+    except Exception as error:  # the finding stands without its cause
+        logging.getLogger(__name__).debug("a cause cannot be followed", exc_info=True)
+        run.failed_search = repr(error)[:200]
     return run.manifest.causes.get(question)
 
 

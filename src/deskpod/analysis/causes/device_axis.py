@@ -9,6 +9,7 @@ from deskpod.analysis.trails import Trail, Visit
 from deskpod.pods import Pod
 from deskpod.record.causes import Cause
 from deskpod.record.statements import is_path
+from deskpod.record.trail_file import Value
 
 
 def _given_to_a_pmap(trail: Trail, failing: Visit) -> set[str]:
@@ -48,6 +49,13 @@ def of_first_axis(trail: Trail, failing: Visit, message: str, hosts: list[int], 
     return None
 
 
+def _has_a_row_for_each_local_device(value: Value, pod: Pod) -> bool:
+    """A `pmap` with an `axis_name` gives its mesh that name. That mesh has this host's devices alone."""
+    shape, count = operands.shape_of(value), pod.devices_per_host
+    is_local = re.search(rf"P\('(\w+)',?\) on mesh\(\1={count}\)", value.text) and pod.hosts > 1
+    return bool(shape and ("pmap" in value.layout or (is_local and shape[0] == str(count))))
+
+
 def fix_for_an_axis_more(trail: Trail, failing: Visit, pod: Pod) -> str:
     """On one machine such an axis may have length 1, and pass unnoticed."""
     shapes = [operands.shape_of(value) for _, value, _ in operands.inputs_of(trail, failing, math.inf)]
@@ -60,7 +68,7 @@ def fix_for_an_axis_more(trail: Trail, failing: Visit, pod: Pod) -> str:
                 "Reduce over that axis, or pass tiled=True to join the hosts' rows"
             )
     for name, value, _ in operands.inputs_of(trail, failing, math.inf):
-        if "pmap" in value.layout and operands.shape_of(value) and not _given_to_a_pmap(trail, failing):
+        if _has_a_row_for_each_local_device(value, pod) and not _given_to_a_pmap(trail, failing):
             return (
                 f"`{name}` comes from pmap, and has a row for each of this host's devices. Take one, as with "
                 "flax.jax_utils.unreplicate, or reduce over that axis"

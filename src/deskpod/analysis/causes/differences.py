@@ -213,7 +213,9 @@ class Differences:
         for results, values in given:
             if _differ(values) or results[0].statement is not results[1].statement:
                 return self._of_setters(results, "the result", values, "returned", pair)
-        for path in (path for path in paths if _differ(read[path])):
+        if differing := [path for path in paths if _differ(read[path])]:
+            # A share's start differs on purpose. An end that one host has set at another line may not.
+            path = next((path for path in differing if self._is_set_apart(pair, path)), differing[0])
             return self._of_variable(pair, path, read[path])
         for results, values in given:
             if _may_differ(values) and (way := self._of_setters(results, "the result", values, "returned", pair)):
@@ -226,6 +228,10 @@ class Differences:
             if _may_differ(read[path]) and (way := self._of_variable(pair, path, read[path])):
                 return way
         return self._within(pair, ends) or (self._from_outside(pair) if is_sure else None)
+
+    def _is_set_apart(self, uses: Pair, path: str) -> bool:
+        one, other = (trail.setter(use, path) for trail, use in zip(self._trails, uses, strict=True))
+        return bool(one and other and one.statement is not other.statement)
 
     def _given(self, pair: Pair, ends: tuple[float, float]) -> Iterator[tuple[Pair, Values]]:
         """What the user's functions have returned to a statement, the last first."""

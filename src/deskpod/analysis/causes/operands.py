@@ -21,6 +21,7 @@ _CHOOSES_ROWS = re.compile(r"seed|default_rng|RandomState|shuffle|permutation|sh
 _IS_AN_ARRAY = re.compile(r"[(\[]*\w+(<\w+>)?\[")
 _HOLDS_NUMBERS = re.compile(r"[(\[]*(b?float|u?int|bool|complex)\d*\[")
 _HAS_SHARDINGS = re.compile(r"([{\[(].*\b)?P\(")
+_OF_PLACES = re.compile(r"shard|mesh|device|partition|P\(|@|address|varying", re.IGNORECASE)
 _MOST_OPERANDS = 3
 _MOST_VISITS = 100
 _LONGEST_TEXT = 90
@@ -33,8 +34,10 @@ def inputs_of(trail: Trail, visit: Visit, end: float) -> Iterator[tuple[str, Val
         if value.text:
             yield path, value, trail.setter(visit, path)
     for result in visit.results(end):
-        if result.result and result.result.text and result.statement.function != "__init__":
-            yield f"{result.statement.function}(...)", result.result, result
+        node = result.statement.node  # which is the `def` itself, if its body is on the same line
+        function = node.name if isinstance(node, ast.FunctionDef) else result.statement.function
+        if result.result and result.result.text and function not in ("", "__init__"):
+            yield f"{function}(...)", result.result, result
 
 
 def calls_of(visit: Visit) -> list[str]:
@@ -54,19 +57,19 @@ def _builds_a_tree(node: ast.AST) -> bool:
     return False
 
 
-def maker_behind(trail: Trail, value: Value, visit: Visit, end: float) -> Visit:
-    """The last visit that has not merely passed a value's sharding on, or without one its shape."""
-    return way_to_maker(trail, value, visit, end)[-1]
+def maker_behind(trail: Trail, value: Value, visit: Visit, end: float, by_shape: bool = False) -> Visit:
+    """The last visit that has not merely passed a value's sharding on, or without one or `by_shape` its shape."""
+    return way_to_maker(trail, value, visit, end, by_shape)[-1]
 
 
-def way_to_maker(trail: Trail, value: Value, visit: Visit, end: float) -> list[Visit]:
+def way_to_maker(trail: Trail, value: Value, visit: Visit, end: float, by_shape: bool = False) -> list[Visit]:
     way = [visit]
     is_passing = end < math.inf and any(each.number == end for each in visit.inner)  # it has only given an argument
     for _ in range(_MOST_VISITS):
         is_own_doing = _gives_a_sharding(visit)
         inputs = [(each, source) for _, each, source in inputs_of(trail, visit, end) if source]
         same = [source for each, source in inputs if each == value and (not is_own_doing or source.caller is visit)]
-        is_own_doing |= _builds_a_tree(visit.statement.node)
+        is_own_doing |= _builds_a_tree(visit.statement.node) or by_shape
         alike = [source for each, source in inputs if value.layout and each.layout == value.layout and not is_own_doing]
         held = [source for each, source in inputs if value.layout and _type_of(value) in each.text]
         held = [source for source in held if is_passing or source.caller is visit]  # or a function has returned it
@@ -252,7 +255,7 @@ def operands_of(trail: Trail, failing: Visit, message: str, hosts: list[int]) ->
         inputs = [each for each in inputs if is_named_in(each[1], message)] or inputs
     for name, value, source in inputs[:_MOST_OPERANDS]:
         if source:
-            maker = maker_behind(trail, value, source, source.end_for(failing))
+            maker = maker_behind(trail, value, source, source.end_for(failing), not _OF_PLACES.search(message))
             text = value.text.partition(" [")[0] if not value.layout else value.text
             text = text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
             links.append(link_at(maker.statement, hosts, f"`{name}` becomes {text} here"))

@@ -5,6 +5,7 @@ the job's functions since anything was compiled. Its work counts once such a lau
 """
 
 import _thread
+import opcode
 import sys
 import threading
 import time
@@ -23,6 +24,8 @@ _INTERVAL = 0.003
 _ALWAYS_WRITTEN = 16  # rounds; after those, only powers of two
 _MOST_ROWS = 200
 _TREES = ("tree_util.py", "tree.py")  # the job's own work, though it is done in JAX
+# The GIL changes hands at one of these only in a destructor, as while a stand-in's array is given back.
+_DROPS = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "DELETE_", "POP_TOP", "RETURN_")
 
 
 @dataclass
@@ -111,6 +114,8 @@ def _occasion(key: _Key) -> Hashable:
 
 def _own_calls(innermost: FrameType | None) -> tuple[tuple[CodeType, int], ...]:
     """The user's frames, outermost first. None while JAX or deskpod is at work, which is slower here than on a pod."""
+    if innermost and opcode.opname[innermost.f_code.co_code[innermost.f_lasti]].startswith(_DROPS):
+        return ()
     calls, is_ours = list[tuple[CodeType, int]](), False
     for frame in frames.walk(innermost):
         file = frame.f_code.co_filename
