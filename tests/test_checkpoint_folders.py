@@ -3,6 +3,10 @@
 import tempfile
 
 import pytest
+from simulation import Simulation
+
+from deskpod.analysis.user_source import Source
+from deskpod.record import events
 
 START = """
     import os
@@ -72,3 +76,16 @@ def test_file_that_machines_pass_through_tmp(warm, test, kinds):
         """)
         outcome = warm.run("job.py")
     assert (outcome.status, outcome.kinds) == (0, kinds), outcome.stderr
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("deed", "kinds"), [("break", ["unshared-disk"]), ("print('more')", [])])
+def test_file_is_awaited_only_if_it_can_end_the_loop(deed, kinds):
+    source = Source(f"for _ in range(99):\n    if os.path.exists('verbose'):\n        {deed}\n")
+    run = Simulation(2)
+    for _ in range(10):
+        run.clock += 1
+        run.add(1, events.FileMissed("verbose", "0", run.at(1, 2)))
+    analysis = run.analysis()
+    analysis.run.source = lambda file: source
+    assert [finding.kind for finding in analysis.report().findings] == kinds

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import textwrap
 
 import pytest
 from hypothesis import given
@@ -133,3 +134,15 @@ def test_function_from_before_its_replacement_still_pickles(warm):
     warm.write("late.py", "import time\nif time.time() > 0:\n    pass")
     outcome = run(warm, "import pickle, meter, late\nassert pickle.loads(pickle.dumps(meter.clock))() > 0")
     assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr
+
+
+def test_replaced_clock_of_a_class_still_pickles(warm):
+    job = """
+        import cloudpickle, datetime, os, pickle
+        open(f"{datetime.datetime.now():%H%M%S}-{os.getpid()}", "w").close()
+        for library in (pickle, cloudpickle):
+            assert pickle.loads(library.dumps(datetime.datetime.now))().year > 2000
+    """
+    outcome = run(warm, textwrap.dedent(job))
+    assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr
+    assert "hosts read the clock in different seconds" in outcome.report["stand_in"]

@@ -175,7 +175,7 @@ def test_summary_counts_the_step_and_not_a_helper(warm, restore, said):
             [float(norm(w)) for _ in range(4)]
             if step == 2:
                 rank or np.save("w.npy", np.asarray(w))
-                sync_global_devices("saved")
+            sync_global_devices("in step")  # or host 0 may lag when host 1 is killed
         """
     )
     assert said in warm.run("--kill=1@train_step:6", "--restart", "job.py").report["drills"]

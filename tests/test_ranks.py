@@ -23,6 +23,9 @@ USES = {
     "assert rank == jax.process_index()": ["compare"],
     "broadcast_one_to_all(seed if rank == 0 else 0, is_source=rank == 0)": [],
     "files[rank::4]": [],
+    "def read(tells):\n    if tells:\n        print(1)\n    return 5\nbroadcast_one_to_all(read(rank == 0))": [],
+    "def read(leads):\n    return draw() if leads else 0\nbroadcast_one_to_all(read(rank == 0))": ["broadcast"],
+    "for step in tqdm(range(9), disable=rank != 0):\n    broadcast_one_to_all(step > 5)": [],
     "process_allgather(rank)[jax.process_index()]": [],
     "if rank == 0:\n    print(broadcast)": [],
 }

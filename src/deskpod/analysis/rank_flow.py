@@ -14,6 +14,7 @@ from deskpod.analysis.user_source import Source
 
 _CONVERSIONS = ("int", "str", "bool", "int32", "int64", "array", "asarray", "list", "tuple", "reshape", "tolist")
 _OPERATORS = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Slice, ast.Tuple)
+_ONLY_FOR_A_LOG = ("disable", "verbose", "quiet", "silent")
 _IN_WORKER_ORDER = ("TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES")
 
 Test = Callable[[ast.AST], bool]
@@ -111,7 +112,10 @@ class RankFlow:
             if any(map(_names_its_source, values)):
                 return []
             tests = [test for value in values for test in self.tests_around(value)]
-            return [*ast.iter_child_nodes(node), *values, *tests]
+            if isinstance(node, ast.Call) and values:  # the results lead to those arguments that matter
+                return [*values, *tests]
+            parts = (part for part in ast.iter_child_nodes(node) if getattr(part, "arg", "") not in _ONLY_FOR_A_LOG)
+            return [*parts, *values, *tests]
 
         return list(_reached(nodes, inputs))
 

@@ -342,7 +342,7 @@ class Source:
 
 
 def _results(function: ast.AST) -> list[ast.AST]:
-    return [node.value for node in ast.walk(function) if isinstance(node, ast.Return) and node.value]
+    return [node.value for node in ast.walk(function) if isinstance(node, ast.Return | ast.Yield) and node.value]
 
 
 def _line_of(node: ast.AST) -> int:

@@ -5,6 +5,7 @@ of a test. Most of this file tells those apart from a shape or a static argument
 """
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -38,6 +39,7 @@ KIND = Kind(
 _FEWEST_COMPILES = 10
 _FEWEST_COMPILES_OF_AN_OPERATION = 20
 _COMPILES_COMPARED = 64
+_MOST_BUCKETS, _NARROWEST_BUCKET = 16, 16
 _TEST_RUNNER = re.compile(r"/(unittest/case|_pytest/python)\.py$")
 
 
@@ -48,6 +50,7 @@ class _Site:
     compiles: Counter[int] = field(default_factory=Counter)
     epochs: set[int] = field(default_factory=set)  # in which it has compiled
     launches: Counter[int] = field(default_factory=Counter)  # known only for programs that span hosts
+    later_launches: Counter[int] = field(default_factory=Counter)  # at other places, since it last compiled
     milliseconds: Counter[int] = field(default_factory=Counter)
     operands: dict[int, list[list[Operand]]] = field(default_factory=dict)
 
@@ -59,6 +62,7 @@ class RecompileCheck(Check):
 
     def start(self, run: History) -> None:
         self._sites: dict[Hashable, _Site] = {}
+        self._frequent: dict[tuple[str, str], dict[Hashable, _Site]] = {}  # by function
         self._compiling: dict[int, _Site] = {}
         self._twice = SecondCompiles(run)
 
@@ -71,6 +75,9 @@ class RecompileCheck(Check):
                 stack = state.stack(event.stack)
                 site = self._sites.setdefault((event.function, event.defined_at, stack.site), _Site(event, stack))
                 site.compiles[host] += 1
+                site.later_launches[host] = 0
+                if site.compiles[host] == _FEWEST_COMPILES and event.defined_at:
+                    self._frequent.setdefault((event.function, event.defined_at), {})[stack.site] = site
                 if site.compiles[host] <= _COMPILES_COMPARED:
                     site.operands.setdefault(host, []).append(event.operands)
                     site.epochs.add(state.epoch)
@@ -87,9 +94,14 @@ class RecompileCheck(Check):
 
     def _count(self, host: int, number: int, stack: int, times: int) -> None:
         state = self.run.hosts[host]
-        program = state.programs.get(number)
-        if program and (known := self._sites.get((program.function, program.defined_at, state.stack(stack).site))):
+        if not (program := state.programs.get(number)):
+            return
+        place = state.stack(stack).site
+        if known := self._sites.get((program.function, program.defined_at, place)):
             known.launches[host] += times
+        else:  # it has never compiled here, so a warm-up may have served it
+            for warm_up in self._frequent.get((program.function, program.defined_at), {}).values():
+                warm_up.later_launches[host] += times
 
     def warnings(self) -> Iterable[Finding]:
         reported: set[str] = set()
@@ -170,7 +182,8 @@ class RecompileCheck(Check):
 def _recompiling_hosts(site: _Site) -> list[int]:
     fewest = _FEWEST_COMPILES if site.first.defined_at else _FEWEST_COMPILES_OF_AN_OPERATION
     # Buckets are each used many times.
-    return [host for host, count in sorted(site.compiles.items()) if count >= max(fewest, site.launches[host] / 3)]
+    launches = site.launches + site.later_launches
+    return [host for host, count in sorted(site.compiles.items()) if count >= max(fewest, launches[host] / 3)]
 
 
 def _excuse(site: _Site) -> str:
@@ -181,12 +194,20 @@ def _excuse(site: _Site) -> str:
     _, aspect, values = _what_changes(max(site.operands.values(), key=len))
     if aspect and site.stack.called and site.stack.called.function == "compile" and len(site.epochs) == 1:
         return "it is compiled ahead of time"
+    if aspect == "shape" and not site.launches and _are_rounded(values):
+        return "its lengths are rounded already, and its launches on one host are not counted"
     is_shape = aspect == "shape" or (aspect == "static value" and values[0].startswith("("))
     if is_shape and len({value.count(",") for value in values}) > 1:
         return "its shapes have several ranks, as a model's leaves do"
     is_from_users_line = [frame.origin for frame in frames if frame.origin != "jax"][-1:] == ["user"]
     is_users_function = site.first.defined_at and origin_by_path(site.first.defined_at) == "user"
     return "" if is_from_users_line or is_users_function else "it is a library's own"
+
+
+def _are_rounded(shapes: list[str]) -> bool:
+    sides = zip(*(map(int, re.findall(r"\d+", shape)) for shape in shapes), strict=False)
+    changing = [side for lengths in sides if len(set(lengths)) > 1 for side in lengths]
+    return len(shapes) <= _MOST_BUCKETS and math.gcd(*changing) >= _NARROWEST_BUCKET
 
 
 def _what_changes(history: list[list[Operand]]) -> tuple[str, str, list[str]]:

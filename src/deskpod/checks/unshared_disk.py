@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterable, Mapping
 
 from deskpod.analysis import Check, Failure, Fault, Finding, History, Kind, causes, places, waits
+from deskpod.analysis.rank_flow import callee
 from deskpod.findings import Location, Severity
 from deskpod.record.events import Event, FileMissed, FileUsed, Raised, SaveBegun
 from deskpod.support import hostsets
@@ -18,6 +19,8 @@ KIND = Kind("unshared-disk", "error")
 
 _WAIT_SECONDS = 8.0  # the host may be about to make the file itself
 _LONGEST_POLL = 12.0
+_ASKS = ("exists", "isfile", "isdir", "is_file", "is_dir")
+_MAY_END_A_LOOP = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Assign, ast.AugAssign, ast.Yield)
 
 _STUCK_SECONDS = 3.0  # before the stall's own warning, whose advice would mislead
 _MOST_OPEN = 256
@@ -39,11 +42,21 @@ class UnsharedDiskCheck(Check):
         goes_on = event.stack == last.stack and event.time - last.time < _LONGEST_POLL
         self._polls[host, event.path] = since if goes_on else event.time, event
 
+    def _does_without(self, host: int, miss: FileMissed) -> bool:
+        """Whether it asks for the file in an `if` whose outcome cannot end a loop."""
+        frame = self.run.hosts[host].stack(miss.stack).place
+        if not frame or not (source := self.run.source(frame.file)) or not (parts := source.evaluated_at(frame.line)):
+            return False
+        statement = next(source.outwards(parts[0]))
+        if not isinstance(statement, ast.If) or not any(callee(each) in _ASKS for each in ast.walk(statement.test)):
+            return False
+        return not any(isinstance(each, _MAY_END_A_LOOP) for each in ast.walk(statement))
+
     def faults(self, now: float, final: bool) -> Iterable[Fault]:
         for (host, path), (since, last) in self._polls.items():
             # A host that goes on launching between its looks does not wait.
             waited = last.time - max(since, self.run.hosts[host].last_step_time)
-            if waited > _WAIT_SECONDS and path not in self._dismissed:
+            if waited > _WAIT_SECONDS and path not in self._dismissed and not self._does_without(host, last):
                 misses = {h: miss for (h, other), (_, miss) in self._polls.items() if other == path}
                 explain = functools.partial(_finding, self.run, misses, ("waits for", "wait for"))
                 yield Fault(since, explain, functools.partial(self._dismissed.add, path))

@@ -89,6 +89,7 @@ class DroppedExceptions:
         self._recorder, self._exit_probe = recorder, exit_probe
         self._guard = functools.partial(recorder.guarded, checks="exceptions that Python drops")
         self._unasked: dict[int, Raised] = {}
+        self._heard: set[tuple[str, int]] = set()  # by the job, from another future of the same line
         self._counts: Counter[tuple[str, int]] = Counter()
         self.unraisable = self._guard(self._unraisable)
 
@@ -153,11 +154,14 @@ class DroppedExceptions:
 
     def _failed(self, future: Any, exception: Any) -> None:
         submitted_at = vars(future).get(SUBMITTED_AT)
+        if isinstance(exception, StopIteration):  # a prefetch has read past the end
+            return
         if len(self._unasked) < _MOST_EVENTS and (event := self._describe(exception, "future", submitted_at)):
             self._unasked[id(event)], vars(future)[_EVENT] = event, id(event)
 
     def _asked(self, future: Any) -> None:
-        self._unasked.pop(vars(future).pop(_EVENT, 0), None)
+        if event := self._unasked.pop(vars(future).pop(_EVENT, 0), None):
+            self._heard.add((event.type, event.stack))
 
     def _watch_futures(self, module: ModuleType) -> None:
         hear_before(module.Future, "__init__", self._guard(self._submitted))
@@ -190,4 +194,6 @@ class DroppedExceptions:
 
     def record_unasked(self) -> None:
         while self._unasked and not self._exit_probe.has_failed:
-            self._recorder.write(self._unasked.pop(next(iter(self._unasked))))
+            event = self._unasked.pop(next(iter(self._unasked)))
+            if (event.type, event.stack) not in self._heard:
+                self._recorder.write(event)

@@ -1,5 +1,6 @@
 """Records a daemon thread of the user's that is in the middle of a save as the job ends. Python stops it there."""
 
+import linecache
 import re
 import sys
 import threading
@@ -20,7 +21,7 @@ _IDLE_IN = ("threading", "queue", "selectors", "socket", "multiprocessing.connec
 
 def _is_saving(innermost: FrameType) -> bool:
     """One that is in a loop, or waits for word from another, may only be ready to."""
-    if innermost.f_globals.get("__name__") in _IDLE_IN:
+    if innermost.f_globals.get("__name__") in _IDLE_IN or _waits_in_a_builtin(innermost):
         return False
     for frame in frames.walk(innermost):
         code = frame.f_code
@@ -32,6 +33,15 @@ def _is_saving(innermost: FrameType) -> bool:
         elif _saves(code):
             return True
     return False
+
+
+def _waits_in_a_builtin(frame: FrameType) -> bool:
+    """For a `SimpleQueue`, or for its next turn: it sleeps, and its loop has handed it nothing to save."""
+    code = frame.f_code
+    line = linecache.getline(code.co_filename, frame.f_lineno)
+    is_periodic = frame.f_back is not None and handlers.is_in_while_loop(frame.f_back)
+    has_work = any(name != "self" for name in code.co_varnames[: code.co_argcount])
+    return ".get()" in line or ("sleep(" in line and is_periodic and not has_work)
 
 
 def _saves(code: CodeType) -> bool:

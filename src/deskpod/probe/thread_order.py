@@ -3,14 +3,15 @@
 Hosts then launch in whichever order their threads happen to run, and one run on this machine may well be lucky.
 `probe.programs` calls this, under `deskpod run` only.
 
-A thread has waited for another if it has used a queue, an event, a future or `join` since that one's launch, whichever
-object it was. So a real fault may be missed, but a hand-over is not taken for one.
+A thread has waited for another if it has used a queue, an event, a pipe, a future or `join` since that one's launch,
+whichever object it was. So a real fault may be missed, but a hand-over is not taken for one.
 """
 
 import queue
 import sys
 import threading
 from concurrent.futures import Future
+from types import ModuleType
 from typing import Any
 
 from deskpod.probe.dropped_exceptions import SUBMITTED_AT
@@ -19,6 +20,7 @@ from deskpod.record import frames
 from deskpod.record.events import LaunchUnordered, ProgramDefined
 from deskpod.record.recorder import Recorder
 from deskpod.support import hostsets
+from deskpod.support.import_isolation import after_import
 from deskpod.support.stdlib_patching import hear_after, hear_before
 
 _KNOWN = "_deskpod_launches_known"  # an attribute of futures and threads
@@ -51,6 +53,7 @@ class ThreadOrder:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._thread = recorder, _Thread()
         self._count = 0
+        self._at_last_task = 0  # that was given to a `ThreadPool`, whose workers take it from a queue written in C
         self._last: tuple[int, int, str] | None = None
 
     def install(self) -> None:
@@ -65,6 +68,19 @@ class ThreadOrder:
             self._thread.known = vars(future).get(_KNOWN, self._count)
             self._thread.submitted_at = vars(future).get(SUBMITTED_AT)
 
+        def given_to_a_pool(*args: Any, **kwargs: Any) -> None:
+            self._at_last_task = self._count
+
+        def watch_pools(module: ModuleType) -> None:
+            for result in (module.ApplyResult, module.IMapIterator):
+                hear_before(result, "__init__", given_to_a_pool)
+
+        def watch_pipes(module: ModuleType) -> None:
+            for name in ("recv", "recv_bytes"):
+                hear_after(module.Connection, name, hear)
+
+        after_import("multiprocessing.pool", watch_pools)
+        after_import("multiprocessing.connection", watch_pipes)
         self._thread.known = 0
         # Queues, events, semaphores, barriers and futures all rest on a condition.
         hear_after(threading.Condition, "__exit__", hear)
@@ -87,7 +103,8 @@ class ThreadOrder:
             return
         if self._thread.known is None:  # a native thread may have heard at any time
             self._thread.known = vars(threading.current_thread()).get(_KNOWN, sys.maxsize)
-        if self._thread.known >= count:
+        is_of_a_pool = type(threading.current_thread()).__module__ == "multiprocessing.dummy"
+        if self._thread.known >= count or (is_of_a_pool and self._at_last_task >= count):
             return
         if len(hostsets.unpack(last[2]) & hostsets.unpack(program.hosts)) < 2:
             return

@@ -33,7 +33,7 @@ class Replaced:
         functools.update_wrapper(self, original)
         self._original, self._replacement = original, replacement
         self.__module__ = {"posix": "os", "_io": "io"}.get(self.__module__, self.__module__)
-        if type(original) is types.BuiltinFunctionType:
+        if type(original) is types.BuiltinFunctionType and not isinstance(original.__self__, type):
             _displaced[id(original)] = f"{self.__module__}:{original.__name__}"
             copyreg.pickle(types.BuiltinFunctionType, _reduce_builtin)
 
@@ -47,8 +47,19 @@ class Replaced:
     def __hash__(self) -> int:
         return hash(self._original)
 
-    def __reduce__(self) -> str:
-        return str(vars(self)["__name__"])
+    def __reduce__(self) -> Any:
+        owner, name = getattr(self._original, "__self__", None), vars(self)["__name__"]
+        return (getattr, (owner, name)) if isinstance(owner, type) else name
+
+
+class ReplacedClassMethod:
+    """Stands for one of a built-in class. A `classmethod` of a `Replaced` would not pickle with cloudpickle."""
+
+    def __init__(self, original: Any, replacement: Callable[..., Any]) -> None:
+        self._original, self._replacement = original, replacement
+
+    def __get__(self, instance: object, owner: type) -> Replaced:
+        return Replaced(self._original.__get__(None, owner), self._replacement)
 
 
 def replace_in_os(replacements: Mapping[str, Callable[..., Any]]) -> None:

@@ -66,10 +66,21 @@ def _reader(trail: Trail, visit: Visit, node: ast.AST, is_compared: bool, depth:
     return None
 
 
+def _only_delays_or_fails(node: ast.If | ast.While) -> bool:
+    """As a limit on the rate does, or a time-out."""
+    match node:
+        case ast.If(body=[ast.Expr(ast.Call(function)), ast.Continue()]):
+            return places.last_name(function) == "sleep"
+        case ast.While(orelse=[*_, ast.Raise()]):
+            return True
+    return False
+
+
 def of_test(trail: Trail, test: Visit, hosts: list[int]) -> Cause | None:
     node = test.statement.node
-    reader = _reader(trail, test, node.test, False, 0) if isinstance(node, ast.If | ast.While) else None
-    if reader is None:
+    if not isinstance(node, ast.If | ast.While) or _only_delays_or_fails(node):
+        return None
+    if (reader := _reader(trail, test, node.test, False, 0)) is None:
         return None
     links = [link_at(test.statement, hosts, "each host decides this by its own clock")]
     links += [link_at(reader.statement, hosts, "which it reads here")] if reader is not test else []

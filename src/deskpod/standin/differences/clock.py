@@ -16,7 +16,7 @@ from typing import Any, Literal
 from deskpod.record.recorder import Recorder, in_background
 from deskpod.standin.differences.callers import users_frame
 from deskpod.standin.host_spec import own_spec
-from deskpod.support.stdlib_patching import Replaced
+from deskpod.support.stdlib_patching import Replaced, ReplacedClassMethod
 
 Use = Literal["name", "branch"]
 
@@ -126,7 +126,7 @@ class Clock:
         """A subclass would change the type of every date that the job makes, so this changes the class itself."""
         original = vars(datetime.datetime).get(name) or vars(datetime.date)[name]
         (attributes,) = gc.get_referents(vars(datetime.datetime))
-        attributes[name] = classmethod(Replaced(original, self._read))
+        attributes[name] = ReplacedClassMethod(original, self._read)
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime.datetime))
 
     def _read(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
