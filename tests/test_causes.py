@@ -380,6 +380,24 @@ def test_whole_array_given_as_each_hosts_part(warm):
     assert "2 times as long" in finding["fix"]
 
 
+def test_whole_weights_are_joined_in_a_helper(warm):
+    finding = found(
+        warm,
+        """
+        def shard(tree):
+            return jax.tree.map(lambda leaf: jax.make_array_from_process_local_data(rows, leaf), tree)  # <- behind
+
+        class Layer:
+            def __init__(self, weights):
+                self.apply = lambda: np.ones(12) * weights["table"]
+
+        weights = shard({"table": np.ones(12)})
+        Layer(weights).apply()
+        """,
+    )
+    assert "2 times as long" in finding["fix"]
+
+
 def test_sharding_is_followed_out_of_a_jitted_function(warm):
     needs_jax("0.9")
     found(
@@ -1188,6 +1206,34 @@ for step in range(start, 7):
                 json.dump(values, file)
         sync_global_devices("saved")
 """
+
+
+def test_restart_leaves_out_a_line_of_the_first_run(warm):
+    source = textwrap.dedent(
+        """\
+        import os
+        from jax.experimental.multihost_utils import sync_global_devices
+        from prelude import jax, np, rank, x
+
+        @jax.jit
+        def train_step(scale, x):
+            return (scale @ x).sum()
+
+        scale, start = np.ones(3), 3 * os.path.exists("saved")
+        if not start:
+            scale = np.ones(8)  # <- behind
+        for step in range(start, 7):
+            train_step(scale, x)
+            if step == 2:
+                rank or open("saved", "w").close()
+                sync_global_devices("saved")
+        """
+    )
+    warm.job(source)
+    outcome = warm.run("--kill=1@train_step:5", "--restart", "job.py")
+    (finding,) = outcome.report["findings"]
+    assert marked(source, "behind") <= {place["line"] for place in finding["locations"]}, outcome.stderr
+    assert "the restart does not come there" in finding["fix"]
 
 
 def test_restart_is_compared_with_the_first_run(warm):

@@ -37,6 +37,7 @@ def sharded(body, into=("a",), given=("a",)):
 PLAIN = {
     "gradient": jax.grad(lambda x: jax.nn.relu(jax.checkpoint(jnp.sin)(x) @ X).sum()),
     "scan": lambda x: lax.scan(lambda total, row: (total * 2 + row, total), x[0], x)[1],
+    "empty scan": lambda x: jnp.append(*lax.scan(lambda total, row: (total + row, total), x[0], x[:0])),
     "scan in reverse": lambda x: lax.scan(lambda total, row: (total * 2 + row, total), x[0], x, reverse=True)[1],
     "while": lambda x: lax.while_loop(lambda y: abs(y).sum() < 1000, lambda y: y * 2 + x, x),
     "switch": lambda x: lax.switch(x.argmax() % 3, [jnp.sin, jnp.cos, jnp.tanh], x),

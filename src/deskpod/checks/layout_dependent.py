@@ -75,6 +75,8 @@ class LayoutCheck(NumbersCheck, Check):
             place.note = "`pmean`"  # which JAX traces as a psum and a division
         if means and "too large" in pattern:
             finding.fix = _SUMMED_BEFORE_THE_MEAN
+        if "too small" in pattern and {note for _, note in event.places} == {"`all_gather`"}:
+            finding.fix = "only one shard's part of what is gathered comes through: sum over the gathered axis"
         return finding
 
     def _blame_the_gradient(self, finding: Finding) -> None:

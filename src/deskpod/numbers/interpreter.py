@@ -236,7 +236,11 @@ class Interpreter:
         )
         state, steps = inputs[fixed : fixed + carried], {}
         if not length:
-            raise NotImplementedError("an empty scan")
+            avals = [each.aval for each in equation.outvars[carried:]]
+            if any(map(is_key, avals)):
+                raise NotImplementedError("an empty scan that gives keys")
+            note = self.join_notes(inputs)
+            return [*state, *(Value([np.zeros(aval.shape, aval.dtype)] * len(lanes), note) for aval in avals)]
         for index in range(length)[:: -1 if params["reverse"] else 1]:
             rows = [
                 Value(on_each(operator.itemgetter((index, ...)), value.parts), value.note)

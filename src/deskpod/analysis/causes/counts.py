@@ -40,24 +40,30 @@ def count_behind(trail: Trail, visit: Visit, end: float) -> tuple[str, Visit] | 
 
 def _joined(trail: Trail, failing: Visit, numbers: set[int], hosts: list[int], count: int) -> Cause | None:
     """An array is longer than another by the number of hosts, since their parts of it were joined."""
-    behind = operands.behind(trail, failing)
-    for _, value, visit in behind:
-        call = next(filter(_JOINS_PARTS.search, operands.calls_of(visit)), None)
+    for _, value, visit in operands.behind(trail, failing):
         lengths = {int(length) for length in re.findall(r"\w\[(\d+)", value.text)} & numbers
-        if call and count > 1 and any(length % count == 0 and length // count in numbers for length in lengths):
-            fix = (
-                f"{call} at line {visit.statement.line} joins the hosts' arrays into one that is {count} times as "
-                "long. Give it only this host's rows. If each has the whole array, use jax.make_array_from_callback"
-            )
-            given = (each for _, _, each in operands.behind(trail, visit))
-            if any(_TAKES_A_SHARE.search(name) for each in given for name in operands.calls_of(each)):
-                fix = (
-                    f"{call} at line {visit.statement.line} makes an array of all hosts' rows, and at line "
-                    f"{failing.statement.line} that meets one host's number of rows. Make the other array global in "
-                    "the same way, or take its length from the global array's shape"
-                )
-            return Cause([link_at(visit.statement, hosts, "the hosts' arrays are joined here")], fix=fix)
+        is_longer = count > 1 and any(length % count == 0 and length // count in numbers for length in lengths)
+        if is_longer and (cause := joined_at(trail, failing, visit, hosts, count)):
+            return cause
     return None
+
+
+def joined_at(trail: Trail, failing: Visit, visit: Visit, hosts: list[int], count: int) -> Cause | None:
+    """If this visit joins the parts of `count` hosts."""
+    if not (call := next(filter(_JOINS_PARTS.search, operands.calls_of(visit)), None)):
+        return None
+    fix = (
+        f"{call} at line {visit.statement.line} joins the hosts' arrays into one that is {count} times as "
+        "long. Give it only this host's rows. If each has the whole array, use jax.make_array_from_callback"
+    )
+    given = (each for _, _, each in operands.behind(trail, visit))
+    if any(_TAKES_A_SHARE.search(name) for each in given for name in operands.calls_of(each)):
+        fix = (
+            f"{call} at line {visit.statement.line} makes an array of all hosts' rows, and at line "
+            f"{failing.statement.line} that meets one host's number of rows. Make the other array global in "
+            "the same way, or take its length from the global array's shape"
+        )
+    return Cause([link_at(visit.statement, hosts, "the hosts' arrays are joined here")], fix=fix)
 
 
 def _rounded_to_zero(behind: list[tuple[str, Value, Visit]], hosts: list[int]) -> Cause | None:

@@ -144,13 +144,23 @@ def _is_a_multiple(whole: Origin, *both: Origin) -> bool:
     return whole.length > part > 0 and whole.length % part == 0
 
 
-def of_lengths(trail: Trail, failing: Visit, message: str, hosts: list[int]) -> Cause | None:
+def _joined(trail: Trail, failing: Visit, origins: list[Origin], hosts: list[int], count: int) -> Cause | None:
+    """The longer length has come out of a line, or of a helper of that, which joins the hosts' arrays."""
+    part, whole = min(origins, key=lambda each: each.length), max(origins, key=lambda each: each.length)
+    if count == 1 or whole.length != part.length * count or whole.visit in failing.outwards():
+        return None
+    found = (counts.joined_at(trail, failing, visit, hosts, count) for visit in (whole.visit, *whole.visit.inner))
+    cause = next(filter(None, found), None)
+    return cause and Cause([*cause.links, link_to(whole, hosts)], fix=cause.fix, is_sure_of_fix=True)
+
+
+def of_lengths(trail: Trail, failing: Visit, message: str, hosts: list[int], host_count: int) -> Cause | None:
     found = ([origin_of(trail, failing, length) for length in lengths] for lengths in _disputed(message))
     origins = next(filter(None, ([each for each in group if each] for group in found)), [])
     if not origins:
         return None
-    if escaped := _escaped(trail, failing, origins, hosts):
-        return escaped
+    if moved := _escaped(trail, failing, origins, hosts) or _joined(trail, failing, origins, hosts, host_count):
+        return moved
     origins.sort(key=lambda origin: origin.count_of_pod is not None)
     links = [link_to(origin, hosts) for origin in origins if origin.visit is not failing]
     for count, asker in (origin.count_of_pod for origin in origins if origin.count_of_pod):

@@ -93,7 +93,9 @@ def _by_its_inputs(trail: Trail, failing: Visit, message: str, hosts: list[int],
     arrays += _names(trail, failing, message, hosts) or quoted.links_for(trail, failing, message, hosts)
     message = re.sub(r"ids \[[^\]]*\]", "", message)  # those of devices are no sizes
     numbers = counts.of_numbers(trail, failing, message, hosts, pod)
-    if length := lengths.of_lengths(trail, failing, message, hosts):
+    if length := lengths.of_lengths(trail, failing, message, hosts, pod.hosts):
+        if length.is_sure_of_fix:
+            return length
         lines = {link.line for link in length.links}
         counted = numbers.links if numbers.fix or not length.fix else []
         others = [link for link in (*arrays[:1], *counted, *arrays[1:]) if link.line not in lines]

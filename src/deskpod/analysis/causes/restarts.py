@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from deskpod.analysis.causes import operands, specs
 from deskpod.analysis.causes.differences import link_at
 from deskpod.analysis.causes.partings import has_raised
+from deskpod.analysis.rank_flow import variables_in
 from deskpod.analysis.trails import Trail, Visit, names_of
 from deskpod.record.causes import Cause, FirstRun, Link, Readings
 from deskpod.record.trail_file import Value
@@ -90,6 +91,22 @@ def _has_run(visit: Visit, first: FirstRun) -> bool:
     return (visit.statement.file, visit.statement.line) in first
 
 
+def _passed_by(setter: Visit, use: Visit, path: str, first: FirstRun, hosts: list[int]) -> Link | None:
+    """An assignment to a variable, in an `if` between these two, that only the first run has come to."""
+    if setter.call is not use.call:
+        return None
+    visited = {each.statement.line for each in use.call}
+    for test in use.call[setter.index + 1 : use.index]:
+        statement = test.statement
+        for node in ast.walk(statement.node) if isinstance(statement.node, ast.If) else ():
+            if not isinstance(node, ast.Assign) or path not in variables_in(node, ast.Store):
+                continue
+            if (statement.file, node.lineno) in first and node.lineno not in visited:
+                note = f"only the first run sets `{path}` here"
+                return Link(statement.file, node.lineno, hosts, note, statement.function, ast.unparse(node))
+    return None
+
+
 def of_restart(trail: Trail, failing: Visit, message: str, first: FirstRun, hosts: list[int]) -> Cause | None:
     """Follows an input whose form has changed back to a line that only the restart runs."""
     pending = [failing] if _has_run(failing, first) else []
@@ -99,6 +116,13 @@ def of_restart(trail: Trail, failing: Visit, message: str, first: FirstRun, host
             if not (is_grave or _ABOUT_A_FORM.search(message)) or not (setter := trail.setter(visit, path)):
                 continue
             maker = setter if setter in failing.outwards() else _maker(trail, setter, value)
+            if passed_by := _passed_by(setter, visit, path, first, hosts):
+                fix = (
+                    f"the first run sets `{path}` at line {passed_by.line}, and the restart does not come there. So it "
+                    f"is {_form(value)[:_LONGEST_TEXT]}, where it was {before[:_LONGEST_TEXT]}. Do that on both ways, "
+                    "or save and restore it"
+                )
+                return Cause([passed_by], fix=fix, is_sure_of_fix=True)
             if _has_run(maker, first):
                 pending += [] if maker in pending else [maker]
                 continue
