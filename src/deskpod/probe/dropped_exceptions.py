@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Hashable
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -89,7 +90,7 @@ class DroppedExceptions:
         self._recorder, self._exit_probe = recorder, exit_probe
         self._guard = functools.partial(recorder.guarded, checks="exceptions that Python drops")
         self._unasked: dict[int, Raised] = {}
-        self._heard: set[tuple[str, int]] = set()  # by the job, from another future of the same line
+        self._heard: set[Hashable] = set()  # by the job, from another future of the same line
         self._counts: Counter[tuple[str, int]] = Counter()
         self.unraisable = self._guard(self._unraisable)
 
@@ -161,7 +162,11 @@ class DroppedExceptions:
 
     def _asked(self, future: Any) -> None:
         if event := self._unasked.pop(vars(future).pop(_EVENT, 0), None):
-            self._heard.add((event.type, event.stack))
+            self._heard.add(self._kind_of(event))
+
+    def _kind_of(self, event: Raised) -> Hashable:
+        """By its lines, since threads that define one stack at once may each get a number for it."""
+        return event.type, *(frame[:2] for frame in self._recorder.frames_of(event.stack))
 
     def _watch_futures(self, module: ModuleType) -> None:
         hear_before(module.Future, "__init__", self._guard(self._submitted))
@@ -195,5 +200,5 @@ class DroppedExceptions:
     def record_unasked(self) -> None:
         while self._unasked and not self._exit_probe.has_failed:
             event = self._unasked.pop(next(iter(self._unasked)))
-            if (event.type, event.stack) not in self._heard:
+            if self._kind_of(event) not in self._heard:
                 self._recorder.write(event)
