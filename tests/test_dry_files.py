@@ -108,3 +108,16 @@ def test_shared_memory_folder_is_guarded_and_multiprocessing_still_works(workspa
         assert kept.read_text() == "mine" and not kept.with_suffix(".new").exists()
     finally:
         kept.unlink(missing_ok=True)
+
+
+def test_links_times_and_a_lost_working_folder_are_as_on_the_disk(dry, workspace):
+    (workspace.path / "data").mkdir()
+    os.utime(workspace.write("data/old.npy", ""), (5, 5))
+    outcome = dry(
+        "os.mkdir('run'); os.symlink('../data', 'run/latest')\n"
+        "assert glob.glob('run/*/*.npy') == ['run/latest/old.npy']\n"
+        "os.rename('data/old.npy', 'data/moved.npy'); moved = os.path.abspath('data/moved.npy')\n"
+        "os.mkdir('gone'); os.chdir('gone'); os.rmdir(os.getcwd())\n"
+        "print(os.path.getmtime(moved))\n"
+    )
+    assert (outcome.kinds, outcome.printed) == ([], ["5.0"]), outcome.stderr

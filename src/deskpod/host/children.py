@@ -144,7 +144,7 @@ class Family:
 
         @functools.wraps(bootstrap)
         def with_our_run(process: Any, *args: Any, **kwargs: Any) -> Any:
-            process.run = functools.partial(self._run, process.run)
+            process.run = functools.partial(self._run, process, process.run)
             try:
                 return bootstrap(process, *args, **kwargs)
             finally:
@@ -153,7 +153,8 @@ class Family:
 
         module.BaseProcess._bootstrap = with_our_run
 
-    def _run(self, run: Callable[[], object]) -> None:
+    def _run(self, process: Any, run: Callable[[], object]) -> None:
+        del process.run  # or the process could no longer be pickled
         try:
             run()
         except BaseException as error:

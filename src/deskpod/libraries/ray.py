@@ -6,14 +6,12 @@ take their places. The cluster is on loopback, whichever one the driver asks for
 accelerators and its variables. `host.children` calls this, in every Python process of a run.
 """
 
-import _thread
 import contextlib
 import functools
 import importlib
 import json
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
@@ -32,6 +30,7 @@ from deskpod.record.recorder import Recorder
 from deskpod.standin.host_spec import OWNER_VARIABLE, SPEC_VARIABLE, HostSpec, own_spec
 from deskpod.standin.rank_lock import rank_lock
 from deskpod.support.import_isolation import after_import
+from deskpod.support.unnoticed import start_thread, time
 
 _VARIABLE = "DESKPOD_RAY"  # in the processes of a cluster that a host has started
 _TPU_MODULE = "ray._private.accelerators.tpu"
@@ -137,7 +136,7 @@ def watch_for_driver(spec: HostSpec, is_joined: Callable[[], bool], drives: Call
         _file(spec, _STARTED).touch()
         show_accelerators(spec.pod)
         drives()
-        _thread.start_new_thread(_follow, (spec, lambda: None))
+        start_thread(_follow, spec, lambda: None)
         return True
 
     after_import("ray", lambda ray: None, before=importing)
@@ -257,7 +256,7 @@ def watch_worker(
     rank_lock.has_driver = True
     show_accelerators(spec.pod)
     _hear_errors(raised)
-    after_import("ray._private.worker", lambda module: _thread.start_new_thread(_follow, (spec, recorder)))
+    after_import("ray._private.worker", lambda module: start_thread(_follow, spec, recorder))
 
 
 @installs(ERRORS)

@@ -6,10 +6,10 @@ launch to launch (`judge`). It records what it finds, and the checks put that in
 """
 
 import os
-import time
 
 from deskpod.record.recorder import Recorder
 from deskpod.standin.host_spec import own_spec
+from deskpod.support.unnoticed import time
 
 
 class Numbers:
@@ -35,6 +35,7 @@ class Numbers:
             self._recorder.guarded(judge, WHAT, was_asked_for=True)(self._capture.traces, self._recorder)
         spec.scratch.spool_busy(spec.rank).unlink(missing_ok=True)
         _wait_for(0)
+        self._capture.release()
 
 
 def _wait_for(host: int) -> None:

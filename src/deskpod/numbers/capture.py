@@ -1,6 +1,7 @@
 """Reads the inputs and the results of the job's launches, in each host, and spools what `judge` needs."""
 
 import contextlib
+import gc
 import itertools
 import os
 import pickle
@@ -26,6 +27,7 @@ from deskpod.record.events import StateSeen
 from deskpod.record.layout import open_private, write_all
 from deskpod.record.recorder import Recorder
 from deskpod.standin.host_spec import own_spec
+from deskpod.support.unnoticed import open_file
 
 WHAT = "the job's numbers"
 _ALL_READ = 64  # launches at one site
@@ -92,7 +94,7 @@ class Capture:
     def _open(self) -> IO[bytes]:
         if self._spool is None:
             spec = own_spec()
-            self._spool = open(spec.scratch.spool(spec.rank), "ab", buffering=0, opener=open_private)  # noqa: SIM115
+            self._spool = open_file(spec.scratch.spool(spec.rank), "ab", buffering=0, opener=open_private)
         return self._spool
 
     def close(self) -> None:
@@ -100,6 +102,12 @@ class Capture:
             self._is_closed = True
             if self._spool:
                 self._spool.close()
+
+    def release(self) -> None:
+        """What the job's functions have captured may have finalisers, which need Python to be whole."""
+        for traced in self.traces:
+            traced.call = None
+        gc.collect()
 
     def _begin(self, traced: Traced, inputs: list[Any]) -> _Begun | None:
         if own_spec().rank not in traced.hosts:
@@ -146,7 +154,7 @@ class Capture:
                 launch.files = [
                     own_spec().scratch.spooled_arrays(own_spec().rank, f"{os.getpid()}-{next(self._files)}")
                 ]
-                with open(launch.files[0], "wb", opener=open_private) as file:
+                with open_file(launch.files[0], "wb", opener=open_private) as file:
                     pickle.dump((begun.arrays, _copies(parts)), file, pickle.HIGHEST_PROTOCOL)
             write_all(self._open().fileno(), pickle.dumps(launch))
 

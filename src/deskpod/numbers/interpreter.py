@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 import operator
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,7 @@ import numpy as np
 from deskpod.jaxapi.jaxprs import is_literal, is_mutable
 from deskpod.numbers import collectives
 from deskpod.numbers.collectives import Lane
+from deskpod.support.unnoticed import time
 
 _CALLS = ("jit", "pjit", "closed_call", "eval_jaxpr", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
 _PLACE_ON_A_MESH = ("sharding_constraint", "reshard", "mesh_cast")

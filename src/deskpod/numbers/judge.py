@@ -10,7 +10,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -34,6 +33,7 @@ from deskpod.record.recorder import Recorder
 from deskpod.standin.host_spec import SPEC_VARIABLE, own_spec
 from deskpod.standin.xla_flags import cpu_flags
 from deskpod.support.import_isolation import helper_command
+from deskpod.support.unnoticed import time
 
 _SECONDS_FOR_A_SEARCH = 30
 _PLACE = re.compile(r'"([^"]+)":(\d+):\d+')

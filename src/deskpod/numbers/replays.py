@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -14,6 +13,7 @@ from deskpod.numbers import noise
 from deskpod.numbers.counterparts import dimensions_worked_along
 from deskpod.numbers.provenance import Operation, Provenance, note_of
 from deskpod.numbers.spool import Launch
+from deskpod.support.unnoticed import time
 
 HELD_BACK = "held-back"  # in place of a kind: a guess keeps this from being a finding, and the report says so
 

@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from time import sleep  # the job may mock `time.sleep`
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
@@ -20,6 +19,7 @@ from deskpod.record.events import NO_STACK, Fate, Met, Raised, Refused, Sampled
 from deskpod.record.own_faults import is_raised_by_user, is_the_jobs, own_fault, traceback_of
 from deskpod.record.recorder import Recorder, in_background
 from deskpod.support.stdlib_patching import replace_in_os
+from deskpod.support.unnoticed import time
 
 _ONLY_STACKS = ("UnfilteredStackTrace", "SimplifiedTraceback", "JaxStackTraceBeforeTransformation")
 _LONGEST_MESSAGE = 4000
@@ -183,7 +183,7 @@ class ExitProbe:
         if self.over or (error := _handled_by(thread)) is None:
             return False
         # Most exceptions are gone in a moment, and the thread's frames would move on while they are read.
-        sleep(_LASTING_SECONDS)
+        time.sleep(_LASTING_SECONDS)
         innermost = sys._current_frames().get(thread)
         if self.over or innermost is None or _handled_by(thread) is not error:
             return False

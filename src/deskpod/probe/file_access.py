@@ -17,7 +17,6 @@ import re
 import stat
 import sys
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable
 from types import FrameType
@@ -30,6 +29,7 @@ from deskpod.record.digests import digest
 from deskpod.record.events import POLLED, FileUsed, FileWritten
 from deskpod.record.recorder import Recorder, in_background
 from deskpod.support.stdlib_patching import replace_in_os
+from deskpod.support.unnoticed import time
 
 # Devices, bytecode, locks and libraries' caches are written by every host on purpose.
 _SHARED_BY_DESIGN = re.compile(r"^/(dev(?!/shm/)|proc|sys)/|/(__pycache__|(site|dist)-packages)(/|$)|[./]lock$")

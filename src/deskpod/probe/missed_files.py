@@ -6,7 +6,6 @@ wrapped.
 
 import os
 import re
-import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +13,7 @@ from deskpod.record.events import NO_STACK, FileMissed
 from deskpod.record.recorder import Recorder
 from deskpod.support import hostsets
 from deskpod.support.stdlib_patching import hear_until_shutdown, replace_in_os
+from deskpod.support.unnoticed import time
 
 _SECONDS_BETWEEN_NOTES = 0.5
 

@@ -7,7 +7,6 @@ return.
 import itertools
 import os
 import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -26,6 +25,7 @@ from deskpod.record.events import CompileBegan, CompileEnded, Launched, Operand,
 from deskpod.record.layout import RecordFolder, write_whole
 from deskpod.record.recorder import Recorder, in_background
 from deskpod.support import hostsets
+from deskpod.support.unnoticed import time
 
 FROM_COMPILER = "_deskpod_from_compiler"  # an attribute of exceptions
 _MOST_LISTED_BYTES = 256 << 20

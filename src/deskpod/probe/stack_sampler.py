@@ -3,11 +3,9 @@
 A background thread of each host does this, so that a `stall` can name the line that holds the others up.
 """
 
-import _thread
 import sys
 import threading
 from collections.abc import Callable
-from time import sleep  # the job may mock `time.sleep`
 from types import FrameType
 from typing import Literal
 
@@ -15,6 +13,7 @@ from deskpod.probe.exits import ExitProbe
 from deskpod.record import frames
 from deskpod.record.events import Sampled
 from deskpod.record.recorder import Recorder
+from deskpod.support.unnoticed import start_thread, time
 
 _INTERVAL = 0.5
 _LONGEST_INTERVAL = 10.0
@@ -39,7 +38,7 @@ def start_sampling(recorder: Recorder, exit_probe: ExitProbe, is_elsewhere: Call
         last: Sampled | None = None
         silent_since = recorder.writer.clock()
         while recorder.active:
-            sleep(_INTERVAL)
+            time.sleep(_INTERVAL)
             now, written = recorder.writer.clock(), recorder.writer.last_write
             if last is None or written != last.time:
                 last, silent_since = None, written
@@ -52,7 +51,7 @@ def start_sampling(recorder: Recorder, exit_probe: ExitProbe, is_elsewhere: Call
                 recorder.write(last := latest)
 
     # Not a `threading.Thread`, which the job would find among its own.
-    _thread.start_new_thread(recorder.guarded(sample_for_ever, "where silent hosts are"), ())
+    start_thread(recorder.guarded(sample_for_ever, "where silent hosts are"))
 
 
 def _state(sample: Sampled) -> tuple[int, bool | None, bool]:

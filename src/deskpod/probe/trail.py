@@ -14,7 +14,6 @@ import json
 import linecache
 import os
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -28,6 +27,7 @@ from deskpod.record.layout import ScratchFolder, write_whole
 from deskpod.record.recorder import Recorder
 from deskpod.record.statements import Statement, statements_by_line
 from deskpod.record.trail_file import TrailWriter, Value
+from deskpod.support.unnoticed import time
 
 _MONITORING: Any = getattr(sys, "monitoring", None)
 _TOOLS = (4, 3)  # the ids that Python has not set aside for debuggers, coverage, profilers and optimisers

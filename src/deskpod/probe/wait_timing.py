@@ -5,11 +5,11 @@ These are durations, so hosts can be compared whatever their clocks say.
 
 import sys
 import threading
-import time
 from collections import Counter
 
 from deskpod.record.events import NO_STACK, Blocked, Paced, Unblocked
 from deskpod.record.recorder import Recorder
+from deskpod.support.unnoticed import time
 
 _LONG_WAIT = 1.0
 _FEWEST_LAUNCHES = 5

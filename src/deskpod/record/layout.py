@@ -5,6 +5,7 @@ Hosts, the launcher and sidecars all find their files through this.
 
 import contextlib
 import os
+import posix
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -163,9 +164,10 @@ def cache_folder() -> Path:
 def write_whole(path: Path, content: bytes) -> None:
     """No reader sees half of the file, and several writers do no harm."""
     draft = path.with_name(f"{path.name}.{os.getpid()}-{threading.get_ident()}")
-    with open(draft, "wb", opener=open_private) as file:
+    # A host's job may have mocked `open` and `os.replace`.
+    with os.fdopen(open_private(draft, os.O_WRONLY | os.O_TRUNC), "wb") as file:
         file.write(content)
-    draft.replace(path)
+    posix.replace(draft, path)
 
 
 def write_all(descriptor: int, content: bytes) -> None:

@@ -13,6 +13,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import ParamSpec, Protocol, TypeVar
 
@@ -218,7 +219,7 @@ class Recorder:
             if file in frames.cells:
                 content = "".join(linecache.getlines(file)).encode(errors="replace")
             elif os.path.isfile(file):
-                with open(file, "rb") as source:
+                with Path(file).open("rb") as source:  # the job may have mocked `open`
                     content = source.read(_LARGEST_SOURCE)
             else:
                 return

@@ -7,12 +7,12 @@ only what a finding shows of it. Its form may therefore change in any release.
 import itertools
 import json
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from deskpod.record.layout import open_private
+from deskpod.support.unnoticed import time
 
 # The start-up is kept, since most values come from there. The rest is a ring.
 _KEPT_BYTES = 4 << 20

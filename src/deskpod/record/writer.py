@@ -8,12 +8,12 @@ import json
 import os
 import sys
 import threading
-import time
 
 from deskpod.record.digests import digest
 from deskpod.record.events import Event, Launched
 from deskpod.record.layout import LATEST_PARTS, PART_BYTES, RecordFolder, open_private, write_all, write_whole
 from deskpod.support.credentials import masked, secrets_in
+from deskpod.support.unnoticed import time
 
 _APPEND = os.O_WRONLY | os.O_APPEND
 _SECONDS_FOR_LAUNCHER = 20.0

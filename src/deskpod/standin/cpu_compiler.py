@@ -13,7 +13,6 @@ import functools
 import itertools
 import os
 import struct
-import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,6 +33,7 @@ from deskpod.standin.xla_flags import is_for_accelerator
 from deskpod.support import system
 from deskpod.support.import_isolation import after_import
 from deskpod.support.supported_jax import OLDEST_FOR_RACES, is_reached
+from deskpod.support.unnoticed import open_file, time
 
 _LARGEST = 64 << 20
 _BYTES_BETWEEN_TRIMS = 8 << 20
@@ -86,7 +86,7 @@ def _processor() -> str:
     """The code is made for this processor's instructions and cores, and a home folder may be shared."""
     facts = [os.uname().machine, os.uname().version, str(os.cpu_count())]
     if system.offers("proc"):
-        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
+        with open_file("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
             first = itertools.takewhile(str.strip, lines)
             facts += [line for line in first if line.startswith(("model name", "flags", "Features", "CPU part"))]
         facts.append(str(len(os.sched_getaffinity(0))))

@@ -6,7 +6,6 @@ pauses, and then enter the real barrier together.
 
 import contextlib
 import os
-import time
 from collections.abc import Sequence
 
 from deskpod.jaxapi.intercept import cluster
@@ -14,6 +13,7 @@ from deskpod.record.digests import digest
 from deskpod.record.layout import open_private
 from deskpod.record.recorder import Recorder
 from deskpod.standin.host_spec import own_spec
+from deskpod.support.unnoticed import open_file, time
 
 
 def stop_time_in_debugger(recorder: Recorder) -> None:
@@ -23,7 +23,7 @@ def stop_time_in_debugger(recorder: Recorder) -> None:
         if not recorder.active or spec.rank not in members or not all(0 <= host < spec.pod.hosts for host in members):
             return True  # the service says what is wrong
         path = spec.scratch.gathering(digest(name.encode(errors="replace")))
-        with open(path, "r+b", buffering=0, opener=open_private) as marks:
+        with open_file(path, "r+b", buffering=0, opener=open_private) as marks:
             os.pwrite(marks.fileno(), b"\1", spec.rank)
             began = job_time()
             while True:

@@ -6,7 +6,6 @@ It makes a delay itself. For a kill or a preemption it waits for `launcher.fault
 import linecache
 import re
 import sys
-import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,6 +21,7 @@ from deskpod.record.recorder import Recorder
 from deskpod.standin.host_spec import HostSpec, own_spec
 from deskpod.standin.overtime import Overtime
 from deskpod.support import system
+from deskpod.support.unnoticed import time
 
 
 def _name_at_the_call(names: Iterable[str]) -> str:

@@ -22,6 +22,7 @@ from deskpod.record.recorder import Recorder
 from deskpod.standin.host_spec import SPEC_VARIABLE
 from deskpod.support.import_isolation import helper_command
 from deskpod.support.stdlib_patching import replace_in_os
+from deskpod.support.unnoticed import open_file
 
 _ACCEPTED = "accepted"
 _SURELY_ACCEPTED = re.compile(r"\s*--xla_force_host_platform_device_count=\d{1,6}\s*")  # many tests set it
@@ -61,7 +62,7 @@ class FlagCheck:
 
     def _shared_verdict(self, flags: str) -> str:
         """The first host tries, and the others read what it found."""
-        with open(self._scratch.flags_verdict(digest(os.fsencode(flags))), "a+", opener=open_private) as file:
+        with open_file(self._scratch.flags_verdict(digest(os.fsencode(flags))), "a+", opener=open_private) as file:
             fcntl.lockf(file, fcntl.LOCK_EX)
             if not file.seek(0, os.SEEK_END):
                 file.write(_try_flags())

@@ -14,7 +14,6 @@ import contextlib
 import functools
 import mmap
 import os
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +27,7 @@ from deskpod.record.own_faults import as_the_job, for_the_job
 from deskpod.record.recorder import Recorder, in_background
 from deskpod.standin.host_spec import HostSpec, own_spec
 from deskpod.support.supported_jax import is_reached
+from deskpod.support.unnoticed import time
 
 _IN_FLIGHT = 8 if is_reached("0.6.2") else 1
 _COUNT_BYTES = 8

@@ -7,6 +7,7 @@ from deskpod.record.recorder import Recorder
 from deskpod.standin.flag_check import FlagCheck
 from deskpod.standin.host_spec import HostSpec
 from deskpod.standin.machine_names import MachineNames
+from deskpod.standin.process_group import allow_own_group
 from deskpod.standin.record_guard import guard_record
 
 
@@ -29,6 +30,7 @@ class StandIn:
     def start_host(self, recorder: Recorder, refuse: Callable[[str], object]) -> None:
         """Call it once this process is known to be a host. `refuse` ends the run with status 2."""
         guard_record(self.spec.record, refuse)
+        allow_own_group()
 
     def before_failing(self, errors: Iterable[BaseException], event: Raised) -> None:
         """Hears an exception, with those that led to it, before it is recorded as the job's."""

@@ -8,7 +8,6 @@ import contextlib
 import importlib.util
 import os
 import socket
-import time
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -25,6 +24,7 @@ from deskpod.standin.rank_lock import rank_lock
 from deskpod.standin.xla_flags import hidden_flags, only_cpu_flags
 from deskpod.support import system
 from deskpod.support.supported_jax import is_reached
+from deskpod.support.unnoticed import time
 
 _SECONDS_FOR_COORDINATOR = 5.0
 _DETECTS_OPEN_MPI_5 = "0.12.1"

@@ -10,7 +10,6 @@ import fcntl
 import os
 import stat
 import sys
-import time
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,6 +17,7 @@ from deskpod.record import frames
 from deskpod.record.recorder import in_background
 from deskpod.standin.host_spec import HostSpec
 from deskpod.support.stdlib_patching import hear_until_shutdown
+from deskpod.support.unnoticed import open_file, time
 
 _MOST_LAUNCHES = 200
 _OF_THE_RECORD = ("host-", "blobs/", "programs/")  # the job may keep its own files beside those
@@ -95,7 +95,7 @@ class Overtime:
 
     def _has_mapped_files(self) -> bool:
         """Nothing can keep the job from writing to those."""
-        with open("/proc/self/maps", encoding="utf-8", errors="replace") as lines:
+        with open_file("/proc/self/maps", encoding="utf-8", errors="replace") as lines:
             paths = [line.split(maxsplit=5)[-1].rstrip("\n") for line in lines if " rw-s " in line]
         return any(os.path.isfile(path) and not path.startswith("/dev/") and not self._is_own(path) for path in paths)
 

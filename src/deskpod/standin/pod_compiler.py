@@ -7,7 +7,6 @@ import functools
 import os
 import re
 import sys
-import time
 import traceback
 from collections import Counter
 from typing import Any, NoReturn
@@ -32,6 +31,7 @@ from deskpod.record.recorder import Recorder
 from deskpod.standin.host_spec import HostSpec
 from deskpod.standin.pod_launches import exhausted
 from deskpod.standin.posing import memory_limit
+from deskpod.support.unnoticed import time
 
 _LONGEST_MESSAGE = 20_000
 _MOST_KERNELS = 4

@@ -49,7 +49,12 @@ class Replaced:
 
     def __reduce__(self) -> Any:
         owner, name = getattr(self._original, "__self__", None), vars(self)["__name__"]
-        return (getattr, (owner, name)) if isinstance(owner, type) else name
+        if isinstance(owner, type):
+            return getattr, (owner, name)
+        return importlib.import_module("pkgutil").resolve_name, (f"{self.__module__}:{name}",)  # YAML takes no string
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_original"), name)
 
 
 class ReplacedClassMethod:

@@ -7,10 +7,10 @@ many hosts at once, that would be the run's peak of memory. `attach` calls this 
 import contextlib
 import fcntl
 import os
-import time
 
 from deskpod.record.layout import open_private
 from deskpod.standin.host_spec import HostSpec
+from deskpod.support.unnoticed import time
 
 _AT_ONCE = 16  # fewer would cost time: Gloo takes 10 ms to close each connection that its peer still holds
 _LONGEST_TURN = 1.0  # a finaliser may hang, or wait for a host that is behind it

@@ -5,7 +5,6 @@ background thread lends the sidecar JAX's own connection to the coordination ser
 address of its own. `watching.host_pipes` holds the other ends.
 """
 
-import _thread
 import contextlib
 import dataclasses
 import errno
@@ -17,7 +16,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections import deque
 
 from deskpod.host.watching import protocol
@@ -26,6 +24,7 @@ from deskpod.record.events import Event
 from deskpod.record.writer import line_of
 from deskpod.support import system
 from deskpod.support.import_isolation import helper_command
+from deskpod.support.unnoticed import start_thread, time
 
 _PIPE_BYTES = 1 << 20
 _MOST_HELD = 64 << 20
@@ -140,7 +139,7 @@ class Relay:
     def withdraw(self) -> None:
         """Tells the other hosts, now or once there is a connection."""
         self._has_withdrawn = True
-        _thread.start_new_thread(self._call, (protocol.OFF_KEY, b""))
+        start_thread(self._call, protocol.OFF_KEY, b"")
 
     def _call(self, key: str, value: bytes | None) -> list[tuple[str, bytes]] | None:
         """Sets a key, or with no value reads all under it. None if the service cannot be reached."""

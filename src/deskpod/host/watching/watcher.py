@@ -3,7 +3,6 @@
 `start` makes one `Watcher`, inside the job. Whatever fails here turns watching off, and leaves the job alone.
 """
 
-import _thread
 import atexit
 import contextlib
 import functools
@@ -32,6 +31,7 @@ from deskpod.record.own_faults import own_fault, traceback_of
 from deskpod.record.recorder import Recorder, Sink
 from deskpod.support.import_isolation import after_import
 from deskpod.support.supported_jax import why_too_old
+from deskpod.support.unnoticed import start_thread
 
 if TYPE_CHECKING:
     from deskpod.hooking.patching import Loss
@@ -83,9 +83,8 @@ class Watcher:
         self._sidecar.offer_stacks()
         watch_threads(self.exit_probe)
         self._hear_sudden_exits()
-        # Not `threading.Thread`s, which the job would find among its own.
-        _thread.start_new_thread(self._relay.serve, ())
-        _thread.start_new_thread(self._follow_sidecar, ())
+        start_thread(self._relay.serve)
+        start_thread(self._follow_sidecar)
         start_sampling(self._recorder, self.exit_probe)
         atexit.register(self._exiting)
         after_import("jax", self._equip)

@@ -16,6 +16,7 @@ from typing import Any, Literal
 from deskpod.record.recorder import Recorder, in_background
 from deskpod.standin.differences.callers import users_frame
 from deskpod.standin.host_spec import own_spec
+from deskpod.support import unnoticed
 from deskpod.support.stdlib_patching import Replaced, ReplacedClassMethod
 
 Use = Literal["name", "branch"]
@@ -30,7 +31,6 @@ _LAST_FRACTION = 0.6  # of a second, after which a read might fall into the next
 _LAG_SECONDS = 0.04  # at each branch
 _MOST_LAGS = 50
 _DEEPEST = 3
-_now = time.time
 
 
 def _only_tells(statement: ast.AST) -> bool:
@@ -145,9 +145,9 @@ class Clock:
             del self._uses[place]
             self._names += 1
             self._recorder.intervened("hosts read the clock in different seconds")
-            while self._names <= _MOST_NAMES and not parity <= _now() % 2 < parity + _LAST_FRACTION:
-                time.sleep(0.02)
+            while self._names <= _MOST_NAMES and not parity <= unnoticed.time.time() % 2 < parity + _LAST_FRACTION:
+                unnoticed.time.sleep(0.02)
         elif parity and self._lags < _MOST_LAGS:
             self._lags += 1
             self._recorder.intervened("some hosts lag where the job branches on the clock")
-            time.sleep(_LAG_SECONDS)
+            unnoticed.time.sleep(_LAG_SECONDS)

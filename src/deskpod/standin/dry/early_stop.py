@@ -12,7 +12,6 @@ import errno
 import os
 import re
 import sys
-import time
 import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
@@ -25,6 +24,7 @@ from deskpod.standin.dry.network import NO_NETWORK
 from deskpod.standin.dry.overlay import Overlay
 from deskpod.standin.host_spec import HostSpec, own_spec
 from deskpod.support.stdlib_patching import hear_until_shutdown
+from deskpod.support.unnoticed import time
 
 _REFUSED = r"(?:Permission denied|PERMISSION_DENIED|Operation not permitted|Read-only file system)"
 _MISSING = re.compile(r"NOT_FOUND|No such file|not exist|[Nn]ot found|No (steps|checkpoints?) found")

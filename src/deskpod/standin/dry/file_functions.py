@@ -29,8 +29,9 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 class _Entry:
     """An `os.DirEntry` under the path that the job asked for."""
 
-    def __init__(self, folder: Any, entry: os.DirEntry[str]) -> None:
-        self._entry = entry
+    def __init__(self, folder: Any, known: str, entry: os.DirEntry[str]) -> None:
+        """`known` is the folder's resolved path."""
+        self._entry, self._known = entry, os.path.join(known, entry.name)
         self.name: Any = os.fsencode(entry.name) if isinstance(folder, bytes) else entry.name
         self.path = self.name if isinstance(folder, int) else os.path.join(folder, self.name)
 
@@ -39,6 +40,23 @@ class _Entry:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._entry, name)
+
+    # A link may lead from one layer into the other.
+    def _is_followed(self, follow_symlinks: bool) -> bool:
+        return follow_symlinks and self._entry.is_symlink()
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        if self._is_followed(follow_symlinks):
+            return os.path.isdir(self._known)
+        return self._entry.is_dir(follow_symlinks=False)
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        if self._is_followed(follow_symlinks):
+            return os.path.isfile(self._known)
+        return self._entry.is_file(follow_symlinks=False)
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self._known) if self._is_followed(follow_symlinks) else self._entry.stat(follow_symlinks=False)
 
 
 class _Scan(Iterator[_Entry]):
@@ -161,7 +179,7 @@ class _Diversion:
         folder = "." if path is None else path if isinstance(path, int) else os.fspath(path)
         known = self._resolve(".", True, folder) if isinstance(folder, int) else self._resolve(folder, True)
         try:
-            entries = [_Entry(folder, entry) for entry in self._overlay.entries(known).values()]
+            entries = [_Entry(folder, known, entry) for entry in self._overlay.entries(known).values()]
         except OSError as error:
             error.filename = folder
             raise

@@ -4,7 +4,6 @@ A dry run waits for no device, so that is all of the host's share of a step. A l
 the job's functions since anything was compiled. Its work counts once such a launch has come round again.
 """
 
-import _thread
 import opcode
 import sys
 import threading
@@ -12,13 +11,13 @@ import time
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
-from time import sleep  # the job may mock `time.sleep`
 from types import CodeType, FrameType
 from typing import Any
 
 from deskpod.record import frames
 from deskpod.record.events import HostWork, LoopSeen
 from deskpod.record.recorder import Recorder, in_background
+from deskpod.support import unnoticed
 
 _INTERVAL = 0.003
 _ALWAYS_WRITTEN = 16  # rounds; after those, only powers of two
@@ -48,7 +47,7 @@ class HostWorkCounter:
 
     def start(self) -> None:
         if hasattr(time, "pthread_getcpuclockid"):  # macOS has none
-            _thread.start_new_thread(self._recorder.guarded(self._sample_for_ever, "the host's share of a step"), ())
+            unnoticed.start_thread(self._recorder.guarded(self._sample_for_ever, "the host's share of a step"))
 
     def compiling(self) -> None:
         self._number, self._rounds, self._rounds_with = self._number + 1, 0, Counter()
@@ -99,7 +98,7 @@ class HostWorkCounter:
         before = time.clock_gettime(clock)
         while self._recorder.active:
             loop = self._number if self._launched else None
-            sleep(_INTERVAL)
+            unnoticed.time.sleep(_INTERVAL)
             now = time.clock_gettime(clock)
             if loop == self._number and (calls := _own_calls(sys._current_frames().get(main))):
                 self._add(("python", calls, ""), now - before)

@@ -52,7 +52,8 @@ class Overlay:
 
     def resolve(self, path: str, follow: bool) -> str:
         """The absolute path as the job knows it, through links of either layer. `follow` is for the last one."""
-        parts = os.path.join(self.as_known(posix.getcwd()), self.as_known(path)).split("/")[::-1]
+        start = "" if os.path.isabs(path) else self.as_known(posix.getcwd())  # which may be gone
+        parts = os.path.join(start, self.as_known(path)).split("/")[::-1]
         current, links = "", 0
         while parts:
             part = parts.pop()
@@ -149,12 +150,14 @@ class Overlay:
         return copy
 
     def copy(self, source: str, target: str) -> None:
-        self._spend(posix.stat(source).st_size, source)
+        facts = posix.stat(source)
+        self._spend(facts.st_size, source)
         with open(posix.open(source, os.O_RDONLY), "rb") as old:
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
             with open(posix.open(target, flags, stat.S_IMODE(_mode(source)) | 0o600), "wb") as new:
                 while chunk := old.read(_CHUNK):
                     new.write(chunk)
+        posix.utime(target, ns=(facts.st_atime_ns, facts.st_mtime_ns))
 
     def _hide(self, path: str) -> None:
         self._make_folders(self._changed)

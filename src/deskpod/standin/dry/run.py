@@ -11,6 +11,7 @@ from deskpod.standin.dry.early_stop import NEEDS_NETWORK, WROTE, EarlyStop
 from deskpod.standin.dry.overlay import Overlay
 from deskpod.standin.host_spec import HostSpec, own_spec
 from deskpod.standin.interface import StandIn
+from deskpod.standin.process_group import allow_own_group
 from deskpod.support import system
 
 
@@ -28,6 +29,7 @@ class DryRun(StandIn):
 
     def start_host(self, recorder: Recorder, refuse: Callable[[str], object]) -> None:
         self._recorder, self._early_stop = recorder, EarlyStop(self.spec, recorder, self._overlay)
+        allow_own_group()
 
     def before_failing(self, errors: Iterable[BaseException], event: Raised) -> None:
         self._early_stop.end_if_ours(errors, event)

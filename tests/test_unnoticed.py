@@ -1,0 +1,96 @@
+"""What deskpod replaces, starts or keeps in a host does not change what the job's own Python does."""
+
+import textwrap
+
+import pytest
+from harness import needs_jax
+
+from deskpod.support.supported_jax import OLDEST_FOR_NUMBERS
+
+JOBS = {
+    "mocked clock": """
+        step = jax.jit(lambda x: x.sum())
+        step(x)
+        with mock.patch("time.time", side_effect=[10, 12]):
+            began = time.time()
+            step(x).block_until_ready()
+            assert time.time() - began == 2
+    """,
+    "mocked files": """
+        with mock.patch("builtins.open", mock.mock_open()) as opened, mock.patch("os.replace") as replaced:
+            jax.jit(lambda x: x.max())(x)
+        assert not opened.called and not replaced.called
+    """,
+    "own process group": """
+        os.setpgrp()
+        assert os.getpgid(0) == os.getpid()
+    """,
+    "clock in a config": """
+        import yaml
+        name = f"run-{time.time()}"
+        assert yaml.unsafe_load(yaml.dump(time.time))() > 0
+    """,
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_job_runs_as_without_deskpod(warm, job):
+    warm.job("import os, time\nfrom unittest import mock\nfrom prelude import jax, x\n" + textwrap.dedent(JOBS[job]))
+    outcome = warm.run("job.py")
+    assert (outcome.status, outcome.kinds) == (0, []), outcome.stderr
+
+
+@pytest.mark.parametrize("command", ["run", "watch"])
+def test_blocked_signal_waits_for_the_job(workspace, command):
+    workspace.job(
+        """
+        import os, signal, time
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGALRM})
+        os.kill(os.getpid(), signal.SIGALRM)
+        time.sleep(0.2)
+        print(signal.SIGALRM in signal.sigpending())
+        """
+    )
+    assert "True" in workspace.deskpod(command, "job.py").stdout
+
+
+def test_process_starts_another_with_its_own_method(workspace):
+    workspace.job(
+        """
+        import multiprocessing
+
+        class Loader(multiprocessing.get_context("spawn").Process):
+            def work(self):
+                print("worked")
+
+            def run(self):
+                multiprocessing.get_context("spawn").Process(target=self.work).start()
+
+        if __name__ == "__main__":
+            import prelude
+            Loader().start()
+        """
+    )
+    assert "worked" in workspace.run("--hosts=1", "job.py").stdout
+
+
+def test_what_a_function_has_captured_is_finalised_under_numbers(workspace):
+    needs_jax(OLDEST_FOR_NUMBERS)
+    workspace.job(
+        """
+        from prelude import jax, rank, x
+
+        class Trainer:
+            rate = 2
+
+            def fit(self):
+                jax.jit(lambda x: x * self.rate)(x)
+
+            def __del__(self):
+                open(f"metrics-{rank}", "w").close()
+
+        Trainer().fit()
+        """
+    )
+    assert workspace.run("--numbers", "job.py").status == 0
+    assert (workspace.path / "metrics-0").exists()
