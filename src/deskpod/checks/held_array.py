@@ -14,6 +14,7 @@ from deskpod.analysis.pod_compiles import is_out_of_memory, limit_of
 from deskpod.analysis.user_source import Source
 from deskpod.checks.replicated_array import whole_copies
 from deskpod.findings import Location, memory_text
+from deskpod.record.costs import common_holder
 from deskpod.record.events import Event, Held, HeldRead, LoopSeen, PlaceholderRead, PodLaunched
 
 KIND = Kind("held-array", "warning", "An array stays on its devices for as long as anything refers to it.")
@@ -71,7 +72,7 @@ class HeldCheck(Check):
         first, before, last = launches[-3:]
         grown: dict[Held, float] = {}
         for held in last.held:
-            sizes = [sum(each.bytes for each in launch.held if each[2:] == held[2:]) for launch in (first, before)]
+            sizes = [sum(each.bytes for each in launch.held if each[2:5] == held[2:5]) for launch in (first, before)]
             read = self._reads.get((held.made_at, held.type))
             if sizes[0] < sizes[1] < held.bytes and not (read and read.is_by_own_function):
                 grown[held] = (held.bytes - sizes[1]) / (last.launch - before.launch)
@@ -90,7 +91,7 @@ class HeldCheck(Check):
             KIND,
             f"the job keeps {memory_text(rate)} more on each device with each launch of `{step.name}`",
             self._made(largest) + kept[:2],
-            f"{largest.number} of {largest.type} {largest.sharding} at launch {last.launch}\n"
+            f"{largest.number} of {largest.type} {largest.sharding}{_in(largest.holder)} at launch {last.launch}\n"
             f"at that rate a device is full by launch {int(room / rate) + 1:,}",
             fix="keep only what you need of it: a running sum, or a copy on the host from jax.device_get",
         )
@@ -118,14 +119,20 @@ class HeldCheck(Check):
         if not job.scale.is_much_memory(total - sum(use.bytes for use in whole_copies(job, step))):
             return None
         rows = [(memory_text(held.bytes), f"{held.number} of {held.type} {held.sharding}") for held in unused[:3]]
+        holder = common_holder(held.holder for held in unused[:3])
         return step.finding(
             KIND,
-            f"the job holds {memory_text(total)} on a device beside `{step.name}`, and does not use it again",
+            f"the job holds {memory_text(total)} on a device{_in(holder)} beside `{step.name}`, "
+            "and does not use it again",
             [place for held in unused[:3] for place in self._made(held)],
             f"{places.columns(rows)}\nthe step itself takes {memory_text(step.cost.bytes)}",
-            fix="drop it with `del` before the loop, along with any attribute, list or closure that refers to it; "
-            "or donate it to the function that replaces it",
+            fix=f"drop these arrays{_in(holder)} before the loop, as with `del`, or do not make them. No attribute, "
+            "list or closure may refer to them. Or donate them to the function that replaces them",
         )
+
+
+def _in(holder: str) -> str:
+    return f" in `{holder}`" if holder else ""
 
 
 def _keepers(run: History, held: Held) -> list[tuple[str, Source, ast.Call]]:

@@ -17,6 +17,7 @@ from deskpod.record.costs import Gather
 
 KIND = Kind("needless-gather", "warning")
 
+_SAVED_SHARE = 0.4
 _ADVICE = {
     "slice": (
         "Each device then takes only a slice. The partitioner cannot index along an axis that is sharded.",
@@ -78,6 +79,7 @@ class GatherCheck(WasteCheck):
         for program in job.programs:
             if job.worthwhile(program, *tried_fixes.RESHARDINGS):
                 continue
+            yield from _saved_whole(job, program)
             tried = {
                 name for trial in program.cost.trials if trial.edit == "move" and trial.bytes for name in trial.names
             }
@@ -96,6 +98,24 @@ class GatherCheck(WasteCheck):
                 time_share = share if largest.use in ("look-up", "resize") else share / 2
                 if is_large or job.scale_of(program).is_much_time(seconds, time_share):
                     yield _explain(program, largest, traffic, seconds)
+
+
+def _saved_whole(job: JobCost, program: CostedProgram) -> Iterator[Finding]:
+    """FSDP holds one layer's whole weights at a time, unless a loop keeps them."""
+    stacks = [use for use in program.cost.live if (use.role, use.sharding) == ("saved", "gathered")]
+    size = sum(use.bytes for use in stacks)
+    if job.scale.is_much_memory(size, _SAVED_SHARE):
+        yield program.finding(
+            KIND,
+            f"`{program.name}` keeps what each round of a loop has gathered, for the backward pass",
+            program.at(stacks[0].at, "it is used here")
+            + program.callers(stacks[0].at)[:2]
+            + sharding_lines.around_use(program, stacks[0].at),
+            f"{memory_text(size)} of the peak's {memory_text(program.cost.bytes)}, such as {stacks[0].type}\n"
+            "by estimate, mending it saves nearly all of that, for a second gather in each round",
+            explanation="Each device then holds all layers whole, though the job has sharded them.",
+            fix="put the gather and its use under one jax.checkpoint in the loop's body: scan(checkpoint(layer))",
+        )
 
 
 def _compared_across_hosts(job: JobCost) -> Iterator[Finding]:

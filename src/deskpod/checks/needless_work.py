@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from deskpod.analysis import Finding, History, Kind, places, tried_fixes
 from deskpod.analysis.costs import CostedProgram, JobCost, WasteCheck
+from deskpod.analysis.rank_flow import argument
 from deskpod.findings import Location, memory_text, time_text
 from deskpod.record.costs import parameter_of
 from deskpod.record.events import Event, Launched
@@ -17,6 +18,7 @@ KIND = Kind(
     "take that part of the product's input, and multiply only that",
 )
 
+_TAKE_A_RATE = ("scale", "sgd", "scale_by_learning_rate")
 _COPIED_SHARE = 0.3
 _STACKED_SHARE = 0.5
 _FEWEST_LAYERS = 3  # the compiler may begin with one layer before it has finished the last
@@ -109,6 +111,25 @@ def _restacked(job: JobCost, program: CostedProgram) -> Finding | None:
     )
 
 
+def _zeroed(job: JobCost, program: CostedProgram) -> Finding | None:
+    if not (trial := job.worthwhile(program, "fold")):
+        return None
+    given = (
+        (file, call)
+        for file, call in places.calls_to(job.run, *_TAKE_A_RATE)
+        if (rate := argument(call, 0, "learning_rate")) and ast.unparse(rate) in ("0", "0.0")
+    )
+    zeros = [places.line_of(job.run, file, call.lineno, program.hosts, "the zero") for file, call in given]
+    return program.finding(
+        KIND,
+        f"`{program.name}` computes gradients only to multiply them by zero",
+        zeros[:2] + program.at(trial.at, "they are multiplied here"),
+        tried_fixes.saving(program, trial),
+        explanation="The compiler keeps all that work, since zero times infinity is not zero.",
+        fix="freeze those weights with optax.set_to_zero(), or leave them out of what jax.grad is taken for",
+    )
+
+
 def _checkpoints(program: CostedProgram) -> list[Location]:
     calls = list(places.calls_to(program.run, "checkpoint", "remat", "filter_checkpoint"))[:2]
     return [places.line_of(program.run, file, call.lineno, program.hosts, "a checkpoint") for file, call in calls]
@@ -173,7 +194,7 @@ class NeedlessWorkCheck(WasteCheck):
         for program in job.programs:
             held = _stacked_again(job, program) or _recomputed_together(job, program)
             found = _copied(job, program), _summed_early(job, program, self._launches), held, _restacked(job, program)
-            yield from filter(None, found)
+            yield from filter(None, (*found, _zeroed(job, program)))
             for discard in program.cost.discards:
                 shape, frame = discard.type.partition("[")[2], program.frame(discard.at)
                 there = (use for use in program.cost.live if program.frame(use.at) == frame)

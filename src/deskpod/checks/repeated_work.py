@@ -40,7 +40,9 @@ class RepeatedWorkCheck(WasteCheck):
         job = JobCost(self.run)
         for program in job.programs:
             is_large = job.scale.is_much_memory(program.cost.bytes) or job.scale.is_much_time(program.cost.seconds)
-            untried = [trial for trial in program.cost.trials if trial.why_untried and trial.edit != "donate"]
+            untried = [
+                trial for trial in program.cost.trials if trial.why_untried and trial.edit not in ("donate", "fold")
+            ]
             if is_large and untried and not job.worthwhile(program, *tried_fixes.RESHARDINGS):
                 place = "".join(f" at {each.file}:{each.line}" for each in program.at(untried[0].at))
                 yield f"whether another sharding{place} would suit `{program.name}` better: {untried[0].why_untried}"

@@ -16,11 +16,11 @@ from deskpod.jaxapi.compilation import Compilation
 from deskpod.jaxapi.observe import arrays as reads
 from deskpod.jaxapi.observe import placement
 from deskpod.jaxapi.signatures import sharding_text, type_text
-from deskpod.probe import handlers, variable_names
+from deskpod.probe import handlers
 from deskpod.probe.exits import chain_of, steps_of
 from deskpod.probe.programs import FROM_COMPILER
 from deskpod.probe.weak_notes import WeakNotes
-from deskpod.record import frames
+from deskpod.record import frames, variable_names
 from deskpod.record.events import NO_STACK, ArrayFacts, ArrayPrinted, Raised
 from deskpod.record.own_faults import is_raised_by_user
 from deskpod.record.recorder import Recorder

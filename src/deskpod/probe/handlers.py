@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Literal
 
-from deskpod.probe.variable_names import evaluate, parse
 from deskpod.record import frames
+from deskpod.record.variable_names import evaluate, parse
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _CAUGHT_BY_PYTHON = (StopIteration, StopAsyncIteration, AttributeError)  # by `for` and `hasattr`, in no frame's source

@@ -16,10 +16,10 @@ from deskpod.jaxapi import host_values
 from deskpod.jaxapi.observe import launches, placement
 from deskpod.jaxapi.observe.launches import Program
 from deskpod.jaxapi.signatures import type_text
-from deskpod.probe import variable_names
 from deskpod.probe.array_misuse import MisuseProbe
 from deskpod.probe.programs import ProgramProbe
 from deskpod.probe.weak_notes import WeakNotes
+from deskpod.record import variable_names
 from deskpod.record.events import NO_STACK, DataEntered, Shard
 from deskpod.record.recorder import Recorder, in_background
 

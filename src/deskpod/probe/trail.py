@@ -20,13 +20,13 @@ from types import CodeType, FrameType
 from typing import Any
 
 from deskpod.probe import value_summaries
-from deskpod.probe.variable_names import MISSING
 from deskpod.record import frames
 from deskpod.record.digests import digest
 from deskpod.record.layout import ScratchFolder, write_whole
 from deskpod.record.recorder import Recorder
 from deskpod.record.statements import Statement, statements_by_line
 from deskpod.record.trail_file import TrailWriter, Value
+from deskpod.record.variable_names import MISSING
 from deskpod.support.unnoticed import time
 
 _MONITORING: Any = getattr(sys, "monitoring", None)

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from deskpod.probe import variable_names
+from deskpod.record import variable_names
 from deskpod.record.statements import is_length
 from deskpod.record.trail_file import Value
 

@@ -28,6 +28,8 @@ _START = re.compile(r'\s*(%\w+) = "?([\w.]+)')
 _END = re.compile(r"(tensor<((?:\d+x)*)\w+>) loc\((#loc\d+)\)$")
 _LONGEST_END = 400
 _CONSTRAINT = "sdy.sharding_constraint"
+_ZERO = (" dense<0.000000e+00>", " dense<-0.000000e+00>")
+_KEEPS_ZEROS = ("stablehlo.broadcast_in_dim", "stablehlo.convert", _CONSTRAINT)
 _CONSTRAINS = ("sharding_constraint", "reshard")
 _NAMES = {"dot": "dot_general", "broadcast": "broadcast_in_dim"}  # where StableHLO has another
 _FRAMES_COMPARED = 3
@@ -99,6 +101,22 @@ class Editor:
 
     def donate(self, number: int) -> None:
         self._arguments[number] = _with_attribute(self._arguments[number], "jax.buffer_donor", "true")
+
+    def fold_zeros(self) -> None:
+        """XLA does not, since zero times infinity is NaN."""
+        zeros: set[str] = set()
+        for number, line in enumerate(self._lines):
+            if not (start := _START.match(line)):
+                continue
+            result, name = start.groups()
+            operands = re.findall(r"%[\w#]+", line[start.end() : start.end() + _LONGEST_END].partition(" : ")[0])
+            zero = next((each for each in operands if each in zeros), None)
+            if name == "stablehlo.multiply" and zero:
+                self._lines[number] = f"{start[0]} {zero}, {zero} : {line.partition(' : ')[2]}"
+            if line.startswith(_ZERO, start.end()) or (zero and name in _KEEPS_ZEROS):
+                zeros.add(result)
+            else:
+                zeros.discard(result)  # another function's value of that name may have been one
 
     def resize_mesh(self, axes: dict[str, int]) -> None:
         number, symbol = self._mesh_line

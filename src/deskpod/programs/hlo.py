@@ -224,6 +224,12 @@ class Op:
         return int(numbers[0]) if len(numbers) == 1 else None
 
     @property
+    def is_zero(self) -> bool:
+        """Whether it is a constant of one float, which is 0."""
+        literal = self._proto.literal
+        return self.opcode == "constant" and (literal.f32 == bytes(4) or literal.bf16 == bytes(2))
+
+    @property
     def is_less_than(self) -> bool:
         return self.opcode == "compare" and self._proto.direction == "LT"
 

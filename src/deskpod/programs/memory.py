@@ -174,7 +174,9 @@ class Memory:
         program, array, made = self._program, value[0].array(value[1]), dataflow.lineage(value, _STACKING)
         if made[-1][0].opcode.startswith("all-gather"):
             at = program.at(dataflow.frames_of_user(value) or dataflow.frames_of_maker(value))
-            return MemoryUse(size, "temporary", str(array), "gathered", program.name_behind(value), at=at)
+            is_stacked = any(op.opcode in _STACKING for op, _ in made) and any(_backward_users(made[0]))
+            kept: Role = "saved" if is_stacked else "temporary"
+            return MemoryUse(size, kept, str(array), "gathered", program.name_behind(value), at=at)
         frames = dataflow.frames_of_maker(value) or dataflow.frames_of_user(value)
         whole, sharding = program.whole([op for op, _ in made], array)
         role: Role = "saved" if _is_saved(made) else "temporary"

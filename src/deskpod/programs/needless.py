@@ -1,4 +1,4 @@
-"""Finds work that a program need not do: products of which it keeps little, and copies of its arguments."""
+"""Finds work that a program need not do: products of which it keeps little or nothing, and copies of arguments."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -12,6 +12,7 @@ from deskpod.record.costs import Copy, Discard, Port
 
 _MOST_SLICED = 1 / 4
 _REARRANGES = frozenset([*MOVES, *SLICES, "concatenate", "pad", "dynamic-update-slice", "scatter", "broadcast"])
+_SPREADS = frozenset(["broadcast"])
 _HOLDS = ("parameter", "constant", "tuple", "select", "compare", "iota")
 
 
@@ -45,6 +46,23 @@ def discards(program: Program, schedule: Schedule) -> Iterator[Discard]:
             lines = program.at(op.frames), program.at(cut.frames)
             own = seconds[_lines(op)] * times * work.flops(op) / flops[_lines(op)]
             yield Discard(str(op.array()), str(parts[0].array()), *lines, (1 - kept) * own)
+
+
+def _is_a_gradient(op: Op) -> bool:
+    """Within a scan, only the loop's own label says so."""
+    made = [each for each, _ in dataflow.lineage((op, ()))]
+    return any(each.is_backward for each in (*made, *made[-1].computation.callers, *op.operands[:1]))
+
+
+def zeroed_gradients(program: Program) -> list[Op]:
+    """The products of zero with a gradient that nothing else uses, the largest first."""
+    found = []
+    for op in program.written.ops.values() if program.written else ():
+        if op.opcode == "multiply" and not op.is_backward and "jvp(" not in op.label:
+            for zero, other in (op.operands, op.operands[::-1]):
+                if dataflow.lineage((zero, ()), _SPREADS)[-1][0].is_zero and _is_a_gradient(other):
+                    found += [op] if all(user is op for user, _ in dataflow.uses((other, ()))) else []
+    return sorted(found, key=lambda op: -op.array().bytes)
 
 
 def _only_rearranges(kernel: Op) -> bool:

@@ -14,6 +14,7 @@ from deskpod.programs.edits import CannotEdit, Editor
 from deskpod.programs.hlo import Sharding, Value
 from deskpod.programs.ideal import Ideal, Split, axes_in
 from deskpod.programs.memory import for_each, peak_bytes
+from deskpod.programs.needless import zeroed_gradients
 from deskpod.programs.program import Program, Spec, spec_text
 from deskpod.programs.savings import Scale
 from deskpod.programs.schedule import Schedule
@@ -53,14 +54,14 @@ class Trials:
     def run(self) -> list[Trial]:
         if not (self._scale.is_much_memory(self._cost.bytes) or self._scale.is_much_time(self._cost.seconds)):
             return []
-        made = []
+        made = self._zeros()
         if self._mesh.devices > 1 and self._mesh.axes:
             # Causes come before what they lead to: whole weights repeat work, and a lost split gathers.
             kinds = self._idle_axis, self._splits, self._whole_arguments, self._gathered_argument, self._wide_axis
             for suspects in (*kinds, self._moved_arguments):
                 for trial, edit in suspects():
                     made += self._try(trial, edit)
-                    if made and self._scale.is_worth(made[-1], self._cost, self._limit):
+                    if made and made[-1].edit != "fold" and self._scale.is_worth(made[-1], self._cost, self._limit):
                         return made + self._donations()
         return made + self._donations()
 
@@ -285,6 +286,12 @@ class Trials:
             mesh = axes | {wide: domain, other: axes[other] * axes[wide] // domain}
             at = max(slow, key=lambda pair: pair[1])[0].row.at
             yield Trial("resize", [wide], mesh=mesh, at=at), lambda editor, trial: editor.resize_mesh(trial.mesh)
+
+    def _zeros(self) -> list[Trial]:
+        zeroed, state = zeroed_gradients(self._program), sum(port.bytes * port.shards for port in self._cost.results)
+        if not zeroed or sum(op.array().bytes for op in zeroed) < state / 10:
+            return []
+        return self._try(Trial("fold", at=self._program.at(zeroed[0].frames)), lambda editor, _: editor.fold_zeros())
 
     def _donations(self) -> list[Trial]:
         """Only the run shows whether the job could spare an argument, so `missed-donation` has the last word."""

@@ -5,7 +5,9 @@
 only with a default, and never rename or remove one. `docs/cost.md` describes those of the report.
 """
 
+import itertools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -31,6 +33,14 @@ _PARAMETER = re.compile(r"dynamic_(?:no)?donate\['\w+'\]|(?:kw)?args(?:\[[^\]]*\
 def parameter_of(leaf: str) -> str:
     """`state` for `state.params['w']`."""
     return match[0] if (match := _PARAMETER.match(leaf)) else ""
+
+
+def common_holder(paths: Iterable[str]) -> str:
+    """`state.opt[0]` for `state.opt[0].mu` and `state.opt[0].nu`. Those that most of them begin like decide."""
+    steps = [re.findall(r"\[[^\]]*\]|\.?[^.\[]+", path) for path in paths if path]
+    root = max((each[0] for each in steps), key=[each[0] for each in steps].count, default="")
+    columns = zip(*(each for each in steps if each[0] == root), strict=False)
+    return "".join(column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
 
 
 @dataclass(kw_only=True)
@@ -238,9 +248,9 @@ class Resharding:
 class Trial:
     """An edit that may save memory or time, and what the program took when it was compiled with it."""
 
-    edit: Literal["split", "shard", "move", "free", "donate", "resize"]
+    edit: Literal["split", "shard", "move", "free", "donate", "resize", "fold"]
     """Split a dimension throughout; shard whole arguments; move an argument's axes to another of its dimensions; let
-    the compiler choose arguments' shardings; donate; give the mesh other sizes."""
+    the compiler choose arguments' shardings; donate; give the mesh other sizes; take zero times an array for zero."""
 
     axes: list[str] = field(default_factory=list)
     arrays: list[Resharding] = field(default_factory=list)  # the one that decides comes first

@@ -364,6 +364,7 @@ class Held(NamedTuple):
     type: str
     sharding: str
     made_at: int
+    holder: str = ""  # the variable, or the part of one, that has them all
 
 
 class PodLaunched(Event, tag="pod-launch"):

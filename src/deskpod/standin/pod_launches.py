@@ -18,9 +18,10 @@ from deskpod.jaxapi.arrays import on_device, shard_bytes
 from deskpod.jaxapi.intercept import compiles
 from deskpod.jaxapi.intercept.placeholders import address_of
 from deskpod.jaxapi.signatures import sharding_text, type_text
-from deskpod.record.costs import parameter_of
+from deskpod.record.costs import common_holder, parameter_of
 from deskpod.record.events import ArgumentFollowed, Held, HeldRead, PodCompiled, PodLaunched
 from deskpod.record.recorder import Recorder
+from deskpod.record.variable_names import paths_by_id
 
 _FOLLOWED_LAUNCHES = 3
 _SMALLEST_LEAF = 64 << 10
@@ -30,6 +31,11 @@ _HELD_KEPT = 32
 
 def exhausted(function: str, needed: int, limit: int) -> str:
     return f"RESOURCE_EXHAUSTED: Out of memory: `{function}` needs {needed} of {limit} bytes"
+
+
+def _held(kind: str, sharding: str, made_at: int, members: list[tuple[int, str]]) -> Held:
+    sizes, paths = zip(*members, strict=True)
+    return Held(sum(sizes), len(sizes), kind, sharding, made_at, common_holder(paths))
 
 
 @dataclass
@@ -131,13 +137,14 @@ class PodLaunches:
         had_grown, program.has_grown = program.has_grown, total > program.most_held
         if program.has_grown or had_grown:
             program.most_held = max(total, program.most_held)
-            alike: dict[tuple[str, str, int], list[int]] = {}
+            alike: dict[tuple[str, str, int], list[tuple[int, str]]] = {}
+            paths = paths_by_id() if total >= _SMALLEST_ARGUMENT else {}
             for array, size in (each for each in arrays if each[1] > total // 10_000):
                 layout = sharding_text(array.sharding).partition(" on mesh")[0]
                 made_at = self._recorder.stack_of(tracebacks.birth_of(array))
-                alike.setdefault((type_text(array), layout, made_at), []).append(size)
+                alike.setdefault((type_text(array), layout, made_at), []).append((size, paths.get(id(array), "")))
                 self._unread[address_of(array)] = made_at, type_text(array)
-            held = sorted((Held(sum(sizes), len(sizes), *key) for key, sizes in alike.items()), reverse=True)
+            held = sorted((_held(*key, members) for key, members in alike.items()), reverse=True)
             births = [self._recorder.stack_of(tracebacks.birth_of(leaf)) for leaf in inputs]
             name, stack = program.compiled.program, self._recorder.stack()
             self._recorder.write(PodLaunched(name, stack, total, held[:_HELD_KEPT], births, program.launches))

@@ -2,7 +2,7 @@
 
 It only looks: no property, `__getattr__` or `__getitem__` of the user's runs.
 
-The other probes call this, in a host, so that a finding can say `batch['x']` and not "an array".
+The probes and the stand-in call this, in a host, so that a finding can say `batch['x']` and not "an array".
 """
 
 import ast
@@ -134,7 +134,11 @@ def named_objects(frame: types.FrameType, instruction: int) -> Iterator[tuple[st
     """What the statement at this instruction mentions, and then what those objects hold."""
     variables = frame.f_locals
     paths = _paths_at(frame.f_code, instruction)
-    waiting = deque((name, evaluate(node, variables, frame.f_globals)) for name, node in paths)
+    return _within((name, evaluate(node, variables, frame.f_globals)) for name, node in paths)
+
+
+def _within(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    waiting = deque(roots)
     seen = {id(MISSING)}
     while waiting:
         name, value = waiting.popleft()
@@ -179,3 +183,14 @@ def name_of(*candidates: Any, is_captured: bool = False, places: Iterable[tuple[
                 if not _is_passing_name(name, frame, is_captured):
                     return name
     return found
+
+
+def paths_by_id() -> dict[int, str]:
+    """How the user's live frames reach each object, the innermost first.
+
+    Before Python 3.13 it has only global variables, since to read a function's would keep their values alive.
+    """
+    callers = user_frames()
+    scopes = [*(frame.f_locals for frame in callers if sys.version_info >= (3, 13)), *(f.f_globals for f in callers)]
+    roots = [item for scope in scopes for item in list(scope.items()) if not item[0].startswith("__")]
+    return {id(value): name for name, value in _within(roots)}
