@@ -202,3 +202,25 @@ def test_restart_that_reads_files_of_two_ages_is_not_said_to_resume_from_the_new
         "it resumed from index.json, saved after launch 8 of `train`, or from ckpt_4, saved after launch 4. "
         "It read both, and so lost 2 to 6 of 10 launches"
     )
+
+
+@pytest.mark.parametrize(("end", "status"), [("os.kill(os.getpid(), 9)", 2), ("os._exit(0)", 0), ("pass", 0)])
+def test_death_behind_a_pipe(workspace, end, status):
+    workspace.job(f"import os, prelude\n{end}")
+    outcome = workspace.run("--hosts=1", "--", "sh", "-c", f"{sys.executable} job.py | cat")
+    assert (outcome.status, any("vanished" in what for what in outcome.report["problems"])) == (status, bool(status))
+
+
+@pytest.mark.parametrize(
+    ("job", "severity"),
+    [
+        ("try:\n    {}['rate']\nfinally:\n    os._exit(0)", "error"),
+        ("threading.excepthook = print\nthreading.Thread(target=lambda: x.reshape(3)).start()", "error"),
+        ("threading.Thread(target=lambda: sys.exit(1)).start()", "warning"),
+        ("atexit.register(lambda: sys.exit('the last save has failed'))", "error"),
+    ],
+)
+def test_failure_that_leaves_the_status_at_0(warm, job, severity):
+    warm.job(f"import atexit, os, sys, threading\nfrom prelude import x\n{job}")
+    findings = warm.run("job.py").report["findings"]
+    assert [(each["kind"], each["severity"]) for each in findings] == [("host-exception", severity)]

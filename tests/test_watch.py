@@ -323,6 +323,16 @@ def test_death_is_in_the_record(cluster, workspace, number):
 
 
 @slow
+def test_crash_outranks_the_stall_that_it_leads_to(cluster, workspace):
+    workspace.job(UNTIL_TOLD)
+    cluster.start(*WATCH, "--abort-after=2", "job.py").has_begun()
+    cluster.hosts[1].send_signal(signal.SIGSEGV)
+    cluster.wait()
+    outcome = cluster.report()
+    assert (outcome.kinds, outcome.report["findings"][0]["hosts"]) == (["host-crash"], [1]), outcome.stdout
+
+
+@slow
 @pytest.mark.parametrize("kind", WATCHED)
 def test_examples_of_the_manual(cluster, workspace, kind):
     for example, kinds in zip(EXAMPLES[kind], ([kind], []), strict=True):

@@ -65,6 +65,7 @@ class Host:
 
     failure: events.Raised | events.Exited | None = None
     exit: events.Exited | None = None
+    has_left: bool = False  # by the job's own `os._exit(0)`
     refusal: events.PodCompiled | None = None
     """The latest program that the pod's compiler did not pass."""
 
@@ -231,6 +232,7 @@ class History:
             case events.BackendRestarted():
                 host.restart = event
             case events.Sampled(is_exiting=True):
+                host.has_left = True
                 host.seen_at = host.stack(event.stack)
             case events.Sampled():
                 host.move_on(event.time)

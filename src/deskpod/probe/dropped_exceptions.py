@@ -11,11 +11,11 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import FrameType, ModuleType
 from typing import Any
 
-from deskpod.probe.exits import ExitProbe, chain_of, steps_of
+from deskpod.probe.exits import ExitProbe, chain_of, is_failure, steps_of
 from deskpod.record import frames
 from deskpod.record.events import Fate, Raised
 from deskpod.record.recorder import Recorder
@@ -68,19 +68,24 @@ def _loses_work(error: BaseException, event: Raised, is_awaited: bool) -> bool:
 
 
 def watch_threads(exit_probe: ExitProbe) -> None:
-    previous = threading.excepthook
+    """It hears a thread's exception before `threading.excepthook` does, which the job may replace."""
+    make_invoker = vars(threading).get("_make_invoke_excepthook")
+    if make_invoker is None:  # it is private, and a later Python must still run the job
+        return
 
-    def thread_died(death: threading.ExceptHookArgs) -> None:
-        error = death.exc_value
-        is_heard = error is not None and not isinstance(error, SystemExit) and not exit_probe.over
+    def thread_died(thread: threading.Thread, error: BaseException | None) -> None:
+        is_heard = not exit_probe.over and (not isinstance(error, SystemExit) or is_failure(error))
         if error and is_heard and (event := exit_probe.describe(error, "thread")):
             with contextlib.suppress(Exception):
-                event.loses_work = _loses_work(error, event, not (death.thread and death.thread.daemon))
+                event.loses_work = _loses_work(error, event, not thread.daemon)
                 exit_probe.dead_threads.note(_frames_of(error))
             exit_probe.record(event)
-        previous(death)
 
-    threading.excepthook = thread_died
+    def invoke(invoker: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+        thread_died(thread, sys.exc_info()[1])
+        invoker(thread)
+
+    vars(threading)["_make_invoke_excepthook"] = lambda: functools.partial(invoke, make_invoker())
 
 
 class DroppedExceptions:
@@ -105,7 +110,8 @@ class DroppedExceptions:
 
     def _describe(self, error: BaseException | None, fate: Fate, submitted_at: Any = None) -> Raised | None:
         """Libraries drop exceptions of their own all the time, and those are left out unless they lose work."""
-        if not isinstance(error, Exception) or self._exit_probe.has_failed:
+        is_ignored_exit = isinstance(error, SystemExit) and is_failure(error) and fate == "exit-handler"
+        if error is None or not (isinstance(error, Exception) or is_ignored_exit) or self._exit_probe.has_failed:
             return None
         is_users = submitted_at or fate == "logging" or "user" in _origins(error)
         if not (is_users or (fate == "exit-handler" and _was_saving(error))):

@@ -74,7 +74,7 @@ def _lacking(error: BaseException) -> str:
     return os.path.basename(library[1]) if library else ""
 
 
-def _is_failure(exit_request: SystemExit) -> bool:
+def is_failure(exit_request: SystemExit) -> bool:
     return exit_request.code is not None and exit_request.code != 0
 
 
@@ -135,6 +135,10 @@ class ExitProbe:
             stack = self._recorder.stack()
             is_users = any(frame.origin == "user" for frame in self._recorder.frames_of(stack)[-1:])
             if is_users and not self.over and not in_background():
+                error = sys.exc_info()[1]
+                if isinstance(error, Exception) and handlers.unwinding(error, sys._getframe()) == "fatal":
+                    self.ended_by(error)  # which `finally: os._exit(0)` would hide
+                    return
                 self._recorder.write(Sampled(stack, is_exiting=True))
                 if not is_joined():
                     self.finish(joined=False)
@@ -147,7 +151,7 @@ class ExitProbe:
         replace_in_os({"_exit": exit_now})
 
     def ended_by(self, error: BaseException) -> None:
-        if isinstance(error, SystemExit) and not _is_failure(error):
+        if isinstance(error, SystemExit) and not is_failure(error):
             self._exit_stack = self._stack_of(error)
         elif not self.over:
             self.over = self.has_failed = True
@@ -193,7 +197,7 @@ class ExitProbe:
         """Records an exception once, and says whether the main thread is cleaning up after it."""
         # The clean-up may be handling an exception of its own, on top of the one that matters.
         for each in chain_of(error):
-            if not (isinstance(each, Exception) or (isinstance(each, SystemExit) and _is_failure(each))):
+            if not (isinstance(each, Exception) or (isinstance(each, SystemExit) and is_failure(each))):
                 continue
             unwinding = "" if is_at_step and in_background() else handlers.unwinding(each, innermost)
             if (unwinding or (is_at_step and each is error)) and vars(each).get(_RECORDED) != unwinding:

@@ -5,6 +5,7 @@ in the launcher or in a sidecar.
 """
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 
 from deskpod.analysis import History, Stack, places, pod_compiles
@@ -17,6 +18,7 @@ from deskpod.record.programs import is_helper
 from deskpod.support.errors import did_you_mean
 from deskpod.support.hostsets import name_hosts
 
+_IS_PYTHON = re.compile(r"python[\d.]*$|\.py$|^-m$")  # whose exit status is the job's own
 _LINES_NAMED = 3
 UNFINISHED = "the rest of the job"
 NO_REPLAY = "any numbers against a replay: only functions under jit, or under pmap from JAX 0.10, are replayed"
@@ -178,6 +180,13 @@ def _out_of_sight(run: History) -> Iterator[str]:
         yield "anything: the job imports JAX, but never calls jax.distributed.initialize() or uses a device"
     if lost := [n for n, host in run.hosts.items() if "joins" in host.children and host.is_joined]:
         yield f"how the job ended on {name_hosts(lost)}: the child process that had joined vanished, as by a signal"
+    elif not _IS_PYTHON.search(run.manifest.command[0]) and (
+        lost := [n for n, host in run.hosts.items() if host.is_joined and not (host.has_left or host.dry_end)]
+    ):
+        yield (
+            f"how the job ended on {name_hosts(lost)}: its Python vanished, as by a signal or a library's os._exit, "
+            "though the command exited with 0. In a shell script, set -eo pipefail"
+        )
 
 
 class PlatformBranches(EventReader):

@@ -31,6 +31,7 @@ from deskpod.watching.host_folders import HostFolder, find_records
 _TAIL = 1 << 16
 _MOST_HOSTS = 1 << 20
 _BROKE_OFF_SECONDS = 15.0  # a live host's record has an event every few seconds
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 _AT_ONCE_SECONDS = 0.5
 _ABORT_FOLLOWS_SECONDS = 2.0
 
@@ -201,7 +202,7 @@ class _Reading:
 
     def _stall(self, now: float, is_cut_short: bool) -> Finding | None:
         checker, is_aborted = self._checker, bool(self._manifest.killed)
-        if not (is_cut_short or is_aborted) or checker.has_cause(now):
+        if not (is_cut_short or is_aborted) or checker.has_cause(now) or self._has_crashed_before_the_abort():
             return None
         compiles = [host.last_compile.time for host in checker.run.hosts.values() if host.last_compile]
         launches = [outline.last_launch + self._host_map.shifts[rank] for rank, outline in self._outlines.items()]
@@ -214,13 +215,19 @@ class _Reading:
             stall.fix = "look at the log and the machine of any host that left no record"
         return stall
 
+    def _has_crashed_before_the_abort(self) -> bool:
+        """The stall is then only what the others made of that."""
+        aborted = self._manifest.killed or 0
+        return any(-death.status in _CRASHES and death.time < aborted for death in self._checker.deaths.values())
+
     def _admit_deaths(self) -> Finding | None:
         """The first to die: JAX or a scheduler ends the others. Returns the stall, if they died of one."""
         deaths = self._checker.deaths
         when = {h: d.time + (_ABORT_FOLLOWS_SECONDS if d.status == -signal.SIGABRT else 0) for h, d in deaths.items()}
         first = [host for host in deaths if when[host] <= min(when.values()) + _AT_ONCE_SECONDS]
         crashed = [host for host in first if deaths[host].status != events.UNKNOWN_SIGNAL]
-        if self._manifest.killed or not first or (len(first) == len(self._outlines) and not crashed):
+        is_by_the_abort = self._manifest.killed and not self._has_crashed_before_the_abort()
+        if is_by_the_abort or not first or (len(first) == len(self._outlines) and not crashed):
             return None
         if all(deaths[host].status == -signal.SIGABRT for host in first) and (
             late := self._checker.late_to_shutdown(min(death.time for death in deaths.values()))
