@@ -227,7 +227,7 @@ class Op:
     def is_zero(self) -> bool:
         """Whether it is a constant of one float, which is 0."""
         literal = self._proto.literal
-        return self.opcode == "constant" and (literal.f32 == bytes(4) or literal.bf16 == bytes(2))
+        return self.opcode == "constant" and (literal.f32[:2] == [0] or literal.bf16 == bytes(2))
 
     @property
     def is_less_than(self) -> bool:

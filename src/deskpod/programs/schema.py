@@ -26,7 +26,7 @@ _MESSAGES = {
     "Precision": "operands=1*",
     "Shape": "element=2 dimensions=3* parts=4:Shape* layout=5:Layout",
     "Layout": "space=8",
-    "Literal": "s32=4* s64=5* u32=6* u64=7* f32=8:bytes bf16=13:bytes",
+    "Literal": "s32=4* s64=5* u32=6* u64=7* f32=8:float* bf16=13:bytes",
     "Metadata": "name=2:string file=3:string line=4 frame=15",
     "Payload": "value=1:bytes id=2",
     "Attributes": "entries=1:Attribute*",
@@ -63,7 +63,7 @@ _MESSAGES = {
     "Event": "kind=1 buffer=2",
 }
 _Field = descriptor_pb2.FieldDescriptorProto
-_SCALARS = {"": _Field.TYPE_INT64, "string": _Field.TYPE_STRING, "bytes": _Field.TYPE_BYTES}
+_SCALARS = {"": _Field.TYPE_INT64, "float": _Field.TYPE_FLOAT, "string": _Field.TYPE_STRING, "bytes": _Field.TYPE_BYTES}
 
 
 @functools.cache
