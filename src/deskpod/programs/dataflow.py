@@ -7,6 +7,7 @@ from deskpod.record.events import Frame
 
 MOVES = frozenset(["bitcast", "copy", "reshape", "transpose", "convert", "bitcast-convert"])
 SLICES = frozenset(["slice", "dynamic-slice"])
+SPREADS = frozenset(["broadcast"])
 ELEMENTWISE = {
     *("abs", "add", "and", "atan2", "broadcast", "cbrt", "ceil", "clamp", "compare", "complex", "cosine", "divide"),
     *("erf", "exponential", "exponential-minus-one", "floor", "imag", "is-finite", "log", "log-plus-one", "logistic"),

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from deskpod.programs import dataflow, work
-from deskpod.programs.dataflow import ELEMENTWISE, MOVES, SLICES
+from deskpod.programs.dataflow import ELEMENTWISE, MOVES, SLICES, SPREADS
 from deskpod.programs.hlo import Op
 from deskpod.programs.program import Program, Runs
 from deskpod.programs.schedule import Schedule
@@ -12,7 +12,6 @@ from deskpod.record.costs import Copy, Discard, Port
 
 _MOST_SLICED = 1 / 4
 _REARRANGES = frozenset([*MOVES, *SLICES, "concatenate", "pad", "dynamic-update-slice", "scatter", "broadcast"])
-_SPREADS = frozenset(["broadcast"])
 _HOLDS = ("parameter", "constant", "tuple", "select", "compare", "iota")
 
 
@@ -60,8 +59,9 @@ def zeroed_gradients(program: Program) -> list[Op]:
     for op in program.written.ops.values() if program.written else ():
         if op.opcode == "multiply" and not op.is_backward and "jvp(" not in op.label:
             for zero, other in (op.operands, op.operands[::-1]):
-                if dataflow.lineage((zero, ()), _SPREADS)[-1][0].is_zero and _is_a_gradient(other):
-                    found += [op] if all(user is op for user, _ in dataflow.uses((other, ()))) else []
+                is_zeroed = dataflow.lineage((zero, ()), SPREADS)[-1][0].is_zero and _is_a_gradient(other)
+                if is_zeroed and all(user is op for user, _ in dataflow.uses((other, ()))):
+                    found.append(op)
     return sorted(found, key=lambda op: -op.array().bytes)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from deskpod.programs import dataflow
-from deskpod.programs.dataflow import ELEMENTWISE, MOVES, SLICES
+from deskpod.programs.dataflow import ELEMENTWISE, MOVES, SLICES, SPREADS
 from deskpod.programs.hlo import Array, Module, Op, Value, start_of
 from deskpod.programs.memory import Memory
 from deskpod.programs.program import Program, origin
@@ -24,7 +24,6 @@ _COMBINES = {
     *("add", "subtract", "multiply", "divide", "maximum", "minimum", "power", "select", "clamp", "concatenate"),
     *("dot", "convolution"),
 }
-_SPREADS = frozenset(["broadcast"])
 _QUANTISED_BITS = 8  # JAX never promotes such a type by itself
 _SMALLEST = 1 << 16  # elements
 _RANDOM_SCOPE = re.compile(r"jit\(_?(uniform|normal|bernoulli|randint|gumbel|truncated_normal|threefry\w*)\)")
@@ -180,7 +179,7 @@ def _promotions(written: Module) -> Iterator[tuple[Op, Array, Array]]:
             continue
         narrow, others = list[Array](), list[Array]()
         for operand in (operand for operand in op.operands if _is_float(operand.array())):
-            made = dataflow.lineage((operand, ()), _SPREADS)
+            made = dataflow.lineage((operand, ()), SPREADS)
             converted = next((each for each, _ in made if each.opcode == "convert"), None)
             source = converted.operands[0].array() if converted else operand.array()
             is_unwritten = not converted or converted.frames[:1] == op.frames[:1] or _is_by_flax(converted)
@@ -207,7 +206,7 @@ def _wide_sums(written: Module) -> set[Op]:
 
     for op in written.ops.values():
         if op.opcode == "convert" and op.operands[0].array().bits < op.array().bits and not _is_by_flax(op):
-            users = [user for user, _ in dataflow.uses((op, ()), lambda user, _: user.opcode in _SPREADS)]
+            users = [user for user, _ in dataflow.uses((op, ()), lambda user, _: user.opcode in SPREADS)]
             if not any(user and user.frames[:1] == op.frames[:1] for user in users):
                 list(dataflow.uses((op, ()), adds))
     return sums
