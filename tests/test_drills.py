@@ -294,7 +294,7 @@ def test_nothing_is_written_after_the_kill(workspace, writer):
             return w + x.mean()
 
         w, child = np.float32(0), None
-        print(open(f"out/seen-{rank}", "a+").tell() // 2)
+        print(f"host {rank} finds", open(f"out/seen-{rank}", "a+").tell() // 2)
         if sys.argv[1] == "child":
             child = subprocess.Popen(["sh", "-c", f"cat >> out/seen-{rank}"], stdin=subprocess.PIPE, bufsize=0)
         for step in range(9):
@@ -305,7 +305,9 @@ def test_nothing_is_written_after_the_kill(workspace, writer):
         """
     )
     outcome = workspace.run("--out=out", "--numbers", "--kill=1@train_step:4", "--restart", "job.py", writer)
-    assert outcome.stdout.split()[-1] == "3", outcome.stdout + outcome.stderr
+    steps = dict(re.findall(r"host (\d) finds (\d)", outcome.stdout))  # the restart's lines come last
+    assert steps["1"] == "3", outcome.stdout + outcome.stderr
+    assert steps["0"] in ("2", "3"), outcome.stdout  # the kill may come before host 0 has written its third
 
 
 def test_hosts_that_all_restore_the_first_ones_sampler(warm):
