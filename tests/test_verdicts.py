@@ -215,6 +215,7 @@ def test_death_behind_a_pipe(workspace, end, status):
     ("job", "severity"),
     [
         ("try:\n    {}['rate']\nfinally:\n    os._exit(0)", "error"),
+        ("try:\n    {}['rate']\nfinally:\n    sys.exit(0)", "error"),
         ("threading.excepthook = print\nthreading.Thread(target=lambda: x.reshape(3)).start()", "error"),
         ("threading.Thread(target=lambda: sys.exit(1)).start()", "warning"),
         ("atexit.register(lambda: sys.exit('the last save has failed'))", "error"),
@@ -224,3 +225,17 @@ def test_failure_that_leaves_the_status_at_0(warm, job, severity):
     warm.job(f"import atexit, os, sys, threading\nfrom prelude import x\n{job}")
     findings = warm.run("job.py").report["findings"]
     assert [(each["kind"], each["severity"]) for each in findings] == [("host-exception", severity)]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "try:\n    {}['rate']\nexcept KeyError:\n    sys.exit(0)",
+        "try:\n    {}['rate']\nexcept KeyError:\n    pass\nfinally:\n    sys.exit(0)",
+        "try:\n    raise TimeoutError('preempted')\nfinally:\n    sys.exit(0)",
+        "try:\n    next(iter([]))\nfinally:\n    sys.exit(0)",
+    ],
+)
+def test_exit_with_0_after_an_exception_that_is_meant(warm, job):
+    warm.job(f"import sys, prelude\n{job}")
+    assert warm.run("job.py").status == 0

@@ -78,6 +78,16 @@ def is_failure(exit_request: SystemExit) -> bool:
     return exit_request.code is not None and exit_request.code != 0
 
 
+def _hides_an_error(exit_request: SystemExit) -> bool:
+    """As `finally: sys.exit(0)` does. An exception that the job raises itself may be its way to stop."""
+    error = exit_request.__context__
+    if not isinstance(error, Exception) or isinstance(error, StopIteration) or is_raised_by_user(error):
+        return False
+    thrown = error.__traceback__
+    exits = [step for step in steps_of(exit_request) if thrown and step.tb_frame is thrown.tb_frame]
+    return any(handlers.is_in_finally(step) for step in exits)
+
+
 def _is_our_failure(error: BaseException) -> bool:
     """Whether deskpod's code raised where JAX calls it outside any hook's wrapper, as in a device's property."""
     files = [step.tb_frame.f_code.co_filename for step in steps_of(error)]
@@ -151,12 +161,12 @@ class ExitProbe:
         replace_in_os({"_exit": exit_now})
 
     def ended_by(self, error: BaseException) -> None:
-        if isinstance(error, SystemExit) and not is_failure(error):
+        if isinstance(error, SystemExit) and not is_failure(error) and not _hides_an_error(error):
             self._exit_stack = self._stack_of(error)
         elif not self.over:
             self.over = self.has_failed = True
             code = error.code if isinstance(error, SystemExit) else 1
-            self.status = int(code) if isinstance(code, int) else 1  # unittest exits with a bool
+            self.status = int(code) if isinstance(code, int) else int(code is not None)  # unittest exits with a bool
             self.raised(error, "uncaught")
             self.after_failing(error)
 

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Literal
 
 from deskpod.record import frames
@@ -87,6 +87,15 @@ def is_in_loop(frame: FrameType) -> bool:
 
 def is_in_while_loop(frame: FrameType) -> bool:
     return any(isinstance(node, ast.While) for node in _around(frame.f_code.co_filename, frame.f_lineno or 0) or ())
+
+
+def is_in_finally(step: TracebackType) -> bool:
+    """Whether the innermost clause that handles an exception at this line is a `finally`."""
+    line = step.tb_lineno or 0
+    for node in _around(step.tb_frame.f_code.co_filename, line) or ():
+        if isinstance(node, ast.Try) and not _within(line, node.body):
+            return _within(line, node.finalbody)
+    return False
 
 
 def is_polling(frame: FrameType) -> bool:
