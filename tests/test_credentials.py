@@ -63,6 +63,23 @@ def test_a_logs_line_keeps_its_code_and_its_paths():
     )
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("line", "secret"),
+    [
+        ("Invalid header value b'Bearer {}'", "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxMjM0In0.dBjftJeZ4CVP"),
+        ("connection failed: user=ann password={} port=1", "Tr0ub4dor&3"),
+        ("bad config {{'db_password': '{}', 'token': 'the'}}", "correct horse"),
+        ("Command '['wandb', 'login', '{}']' failed", "0123456789abcdef" * 2),
+        ("404 for url: https://hooks.example.com/services/{}", "T000/B000/abcdefgh12345678"),
+        ("no answer from /bot{}", "123456:abcdefgh12345678/send"),
+        ("https://{}@example.com/ and http://example.com:80/a@b", "ann:pa/ss"),
+    ],
+)
+def test_secret_in_an_errors_text(line, secret):
+    assert without_credentials(line.format(secret)) == line.format("...")
+
+
 @pytest.mark.parametrize("failure", ["raise ValueError(sys.argv)", "argparse.ArgumentParser().parse_args()"])
 def test_no_file_and_no_output_has_the_secret(warm, failure):
     warm.write("job.py", f"import argparse, os, sys, jax\nprint(os.environ['HF_TOKEN'])\n{failure}")

@@ -15,7 +15,15 @@ import pytest
 from packaging.version import Version
 
 from deskpod.cli import main
-from deskpod.doctor import environment_variables, installation, removed_apis, smoke_tests, tpu_lock, versions
+from deskpod.doctor import (
+    all_checks,
+    environment_variables,
+    installation,
+    removed_apis,
+    smoke_tests,
+    tpu_lock,
+    versions,
+)
 
 JAX_METADATA = 'Requires-Dist: jaxlib<=0.10.2,>=0.10.1\nRequires-Dist: libtpu==0.0.42.*; extra == "tpu"\n'
 
@@ -112,6 +120,7 @@ SLICES = "MEGASCALE_NUM_SLICES=2 MEGASCALE_COORDINATOR_ADDRESS=a TPU_WORKER_HOST
         ("JAX_PLATFORMS=cpu,", "an empty one"),
         ("JAX_PLATFORM_NAME=hunter2", "does not come with JAX"),
         ("XLA_CLIENT_MEM_FRACTION=.9 XLA_PYTHON_CLIENT_MEM_FRACTION=.9", "both set"),
+        ("XLA_PYTHON_CLIENT_MEM_FRACTION=90%", "not a number"),
         ("XLA_PYTHON_CLIENT_PREALLOCATE=FALSE", "leaves preallocation on"),
         ("XLA_PYTHON_CLIENT_ALLOCATOR=hunter2", "no allocator"),
         ("MASTER_ADDR=hunter2 WORLD_SIZE=2", "does not read MASTER_ADDR, WORLD_SIZE"),
@@ -166,6 +175,9 @@ def test_lock_holder_is_named(tmp_path, take):
         ("from __future__ import annotations\ndef f(a: jax.random.KeyArray) -> jax.ShapedArray: ...", "0.12.1", []),
         ("def f(a: jax.random.KeyArray):\n    b: jax.ShapedArray = a", "0.12.1", ["jax.random.KeyArray"]),
         ("try:\n    jax.tree_map(f)\nexcept Exception:\n    log()\n    raise", "0.12.1", ["jax.tree_map"]),
+        ("try:\n    jax.tree_map(f)\nexcept Exception:\n    sys.exit(1)", "0.12.1", ["jax.tree_map"]),
+        ("if getattr(args, 'a') and cfg.data_version:\n    jax.tree_map(f)", "0.12.1", ["jax.tree_map"]),
+        ("try:\n    import a\nexcept ImportError:\n    a = None\nif a:\n    jax.tree_map", "0.12.1", ["jax.tree_map"]),
         ("a, b = jax.__version__.split('.')[:2]\nf = jax.tree_map if (a, b) < OLD else None", "0.12.1", []),
         ("def is_old():\n    return 'tree' not in dir(jax)\nif is_old():\n    jax.tree_map(f)", "0.12.1", []),
         ("c.is_old: bool = not hasattr(jax, 'tree')\nif c.is_old:\n    jax.tree_map(f)", "0.12.1", []),
@@ -324,3 +336,19 @@ def test_bad_input(tmp_path, monkeypatch, capsys, words, message):
         (tmp_path / name).write_text("def (")
     assert main(["doctor", *words.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flag", "kinds"), [("--xla_dump_hlo_as_text", []), ("--xla_dump_hlo_as_txt", ["bad-flag"])])
+def test_flags_in_a_file_are_tried_and_dump_nothing(tmp_path, monkeypatch, flag, kinds):
+    (tmp_path / "flags").write_text(f"--xla_dump_to={tmp_path}/dumps\n{flag}\n")
+    monkeypatch.setenv("XLA_FLAGS", str(tmp_path / "flags"))
+    trials = smoke_tests.Trials()
+    smoke_tests._try_flags(installation.Installation(sys.executable, "3.12.0", None, {}), trials)
+    assert [finding.kind for finding in trials.findings] == kinds and not (tmp_path / "dumps").exists()
+
+
+@pytest.mark.parametrize(("names", "count"), [(["jax.py"], 1), (["jax.py", "__init__.py"], 0), ([], 0)])
+def test_file_beside_the_script_that_hides_jax(tmp_path, names, count):
+    for name in ("train.py", *names):
+        (tmp_path / name).touch()
+    assert len(all_checks._hiding_files([str(tmp_path / "train.py")])) == count

@@ -1,5 +1,6 @@
 """`explain` on whole logs: runs, clean-up, and who is blamed. The logs and answers are a model's."""
 
+import json
 import random
 
 import pytest
@@ -329,3 +330,97 @@ def test_work_between_two_deaths_is_told(tmp_path):
 @pytest.mark.parametrize("line", ["episode 7 Killed 3 enemies", "MeanSquaredError: 0.02"])
 def test_jobs_own_figures_are_no_failure(tmp_path, line):
     assert not diagnosis_of(tmp_path, f"{STEPS}{line}\n").findings
+
+
+ENDED_BY_JAX = f"{EXAMPLES['told-to-end'][0]}\n"
+MANY_STEPS = "".join(f"step {step} loss 0.5\n" for step in range(30))
+
+
+def diagnosis_of_files(tmp_path, texts):
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    return explain([str(tmp_path)])[0]
+
+
+@pytest.mark.parametrize(("second", "hosts"), [("Training complete\n", None), (dies_of("NameError: b"), [0])])
+def test_runs_that_each_host_has_appended_to_its_own_file(tmp_path, second, hosts):
+    first = {0: ENDED_BY_JAX, 1: dies_of("KeyError: 1") + ENDED_BY_JAX}
+    last = {0: second, 1: ENDED_BY_JAX if hosts else second}
+    texts = {f"worker{host}.log": OPENING + STEPS + first[host] + OPENING + STEPS + last[host] for host in (0, 1)}
+    diagnosis = diagnosis_of_files(tmp_path, texts)
+    assert [finding.hosts for finding in diagnosis.findings] == ([hosts] if hosts else [])
+    assert "KeyError" in diagnosis.earlier_runs[1]
+
+
+@pytest.mark.parametrize(("opening", "errors"), [(OPENING * 2, 0), (OPENING, 1)])
+def test_start_after_a_failure_in_a_shared_file_is_a_new_run_if_all_hosts_had_started(tmp_path, opening, errors):
+    text = opening + STEPS + dies_of("KeyError: 1") + ENDED_BY_JAX + opening + STEPS + "Training complete\n"
+    assert len(diagnosis_of(tmp_path, text).findings) == errors
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "##### Command execution on worker 1 failed with exit status 255.\n" + MANY_STEPS * 11 + "Training complete",
+        f"{EXAMPLES['time-limit'][0]}\n{MANY_STEPS}Training complete",
+        f"{EXAMPLES['requeued'][0]}\n" + "".join(f"0: {line}\n" for line in [*MANY_STEPS.split("\n"), "Done"]),
+        f"ERROR upload failed\n{CAUGHT}\nOSError: reset\n" + '{"step": 1, "train_loss": 2}\n' * 3,
+    ],
+)
+def test_what_the_job_has_worked_on_after_is_a_warning(tmp_path, text):
+    assert [finding.severity for finding in diagnosis_of(tmp_path, text).findings] == ["warning"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "config: {'kill_signal': 'SIGKILL'}",
+        "Registered faulthandler for SIGSEGV",
+        "ConnectTimeout: 30",
+        "srun: error: WARNING: Multiple leaf switches contain nodes",
+    ],
+)
+def test_words_of_failure_in_a_setting_are_no_failure(tmp_path, line):
+    assert diagnosis_of_files(tmp_path, {"job.log": f"{line}\n{STEPS}Done", "run.sh": "Killed\n"}).findings == []
+
+
+BY_RUNPY = STACK.replace("\n", '\n  File "<frozen runpy>", line 1, in _run_module_as_main\n', 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        (dies_of("zlib.error: invalid block"), "zlib.error"),
+        (dies_of("__main__.main.<locals>.Diverged: nan"), "Diverged"),
+        ('{\n  "log": "wandb"\n}\n' + dies_of("KeyError: 1"), "KeyError"),
+        ('{"cells": 64}\n' + dies_of("KeyError: 1"), "KeyError"),
+        (json.dumps({"message": "Uncaught", "exc_info": dies_of("KeyError: 1")}), "KeyError"),
+        (f"{BY_RUNPY}\nModuleNotFoundError: No module named 'a'\n{STEPS}", "ModuleNotFound"),
+        (f"WARNING could not find it\n{BY_RUNPY}\nKeyError: 1\n{STEPS}", "KeyError"),
+        (f"ERROR failed\n{CAUGHT}\nKeyError: 1\nsaving step 20 to /20\nsaved step 20 in 4 s\n", "KeyError"),
+        (STEPS + "run.sh: line 2: 42 Floating point exception(core dumped) python a.py", "Floating"),
+    ],
+)
+def test_failure_is_not_lost(tmp_path, text, says):
+    finding = diagnosis_of(tmp_path, text).findings[0]
+    assert finding.severity == "error" and says in finding.evidence.partition("\n")[0]
+
+
+@pytest.mark.parametrize(
+    ("names", "hosts"),
+    [
+        (["rank0_node7.log", "rank1_node7.log"], [1]),
+        (["multinode_4711_0.log", "multinode_4711_1.log"], [1]),
+        (["slurm-100.out", "slurm-207.out"], []),
+        (["slice0/worker0.log", "slice0/worker1.log", "slice1/worker0.log"], [2]),
+    ],
+)
+def test_only_a_hosts_number_in_a_files_name_is_taken_for_one(tmp_path, names, hosts):
+    texts = dict.fromkeys(names, STEPS) | {names[-1]: dies_of("KeyError: 1")}
+    assert diagnosis_of_files(tmp_path, texts).findings[0].hosts == hosts
+
+
+@pytest.mark.parametrize("text", ["LoRA rank 8/64\n", "".join(f"{step}: loss 0.5\n" for step in range(30))])
+def test_other_numbers_are_no_hosts(tmp_path, text):
+    assert "host" not in diagnosis_of(tmp_path, text + dies_of("KeyError: 1")).subject

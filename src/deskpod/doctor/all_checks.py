@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from packaging.version import Version
 
@@ -27,6 +28,13 @@ def _check_scripts(
     return findings, unread + unasked, files
 
 
+def _hiding_files(paths: Sequence[str]) -> list[Finding]:
+    """Python looks in a script's own folder first. Inside a package, such a file may be a module of that."""
+    folders = dict.fromkeys(Path(path) if os.path.isdir(path) else Path(path).parent for path in paths or ["."])
+    files = [folder / "jax.py" for folder in folders if not (folder / "__init__.py").exists()]
+    return [versions.shadowed_by(str(file)) for file in files if file.is_file()]
+
+
 def examine(python: str, paths: Sequence[str]) -> Diagnosis:
     installed = installation.inspect(python)
     newest = Version(releases.table()[-1].jax)
@@ -35,6 +43,7 @@ def examine(python: str, paths: Sequence[str]) -> Diagnosis:
     of_versions = versions.check_versions(installed)
     findings = [
         *of_versions,
+        *([] if any(finding.kind == "shadowed" for finding in of_versions) else _hiding_files(paths)),
         *tpu_lock.check_lock(),
         *in_scripts,
         *environment_variables.check_variables(os.environ, jax.release),

@@ -38,6 +38,7 @@ _NOT_READ = {  # whose they are, and what to do
 NOT_READ = {name: advice for names, advice in _NOT_READ.items() for name in names.split()}
 
 _SLURM = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
+FRACTIONS = frozenset(["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
 _PLATFORMS = {"cpu", "cuda", "rocm", "gpu", "tpu", "proxy"}
 _UNTRUE = ("n", "no", "f", "false", "off", "0")
 _ONLY_SHARDY_FROM = (0, 12, 1)
@@ -203,7 +204,10 @@ def _values(variables: Variables) -> Iterator[Finding]:
                 "Unless a plug-in brings it, JAX raises at its first computation.",
                 "use cpu, cuda, rocm or tpu, in lower case and with no spaces",
             )
-    if variables.keys() >= {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"}:
+    for name in sorted(FRACTIONS):
+        if variables.get(name) and not re.fullmatch(r"\s*[\d.eE-]+\+?\s*", variables[name]):
+            yield fault("error", f"{name} is not a number", "The GPU backend raises.", "give a share, such as 0.9")
+    if variables.keys() >= FRACTIONS:
         summary = "XLA_CLIENT_MEM_FRACTION and XLA_PYTHON_CLIENT_MEM_FRACTION are both set"
         yield fault("error", summary, "The GPU backend raises.", "keep the first")
     preallocate = variables.get("XLA_PYTHON_CLIENT_PREALLOCATE", "")

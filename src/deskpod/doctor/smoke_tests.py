@@ -3,6 +3,7 @@
 None of it runs on an accelerator. The hooks' self-test is always run afresh.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from deskpod.doctor.environment_variables import FRACTIONS
 from deskpod.doctor.installation import Installation, shown
 from deskpod.findings import Finding, Severity
 from deskpod.host import selftest
@@ -32,6 +34,7 @@ from deskpod.support.supported_jax import why_too_old
 _SMOKE_TEST = Path(__file__).parent.parent / "jaxapi" / "smoke_test.py"
 _SECONDS = 90.0
 _CHOOSES_A_BACKEND = re.compile("PLATFORM|TPU_INIT|COLLECTIVES|GLOO")
+_SET_BY_THE_TRIAL = re.compile("--xla_(dump_to|force_host_platform_device_count)=")
 _QUIET = {"JAX_PLATFORMS": "cpu", "PYTHONDONTWRITEBYTECODE": "1", "no_grpc_proxy": "127.0.0.1"}
 
 # These use JAX's private names, and set no upper limit on its version. Importing one writes and asks for nothing.
@@ -106,6 +109,18 @@ def _try_options(installed: Installation, trials: Trials) -> None:
             trials.note(name, Outcome("error", said), "error", fix, "bad-variable")
 
 
+def _try_flags(installed: Installation, trials: Trials) -> None:
+    text = os.environ.get("XLA_FLAGS", "")
+    if os.path.isfile(text):  # XLA then reads its flags from there
+        with contextlib.suppress(OSError):
+            text = Path(text).read_text(errors="replace")
+    flags = [flag for flag in FLAG.findall(text) if not TPU_FLAG.match(flag) and not _SET_BY_THE_TRIAL.match(flag)]
+    if flags:
+        with tempfile.TemporaryDirectory(prefix="deskpod-") as dumps:
+            outcome = _smoke_test(installed, {"XLA_FLAGS": " ".join([*flags, f"--xla_dump_to='{dumps}'"])})
+        trials.note("XLA_FLAGS", outcome, "error", "remove the flag that this release does not know", "bad-flag")
+
+
 def _gloo(installed: Installation) -> Outcome:
     try:
         with socket.create_server(("127.0.0.1", 0)) as holder:
@@ -149,20 +164,18 @@ def run_trials(installed: Installation) -> Trials:
     trials.jax_starts = True
     _import_libraries(installed, trials)
     _try_options(installed, trials)
-    flags = FLAG.findall(targets.without_side_effects(os.environ.get("XLA_FLAGS", "")))
-    if flags := [flag for flag in flags if not TPU_FLAG.match(flag)]:
-        outcome = _smoke_test(installed, {"XLA_FLAGS": " ".join(flags)})
-        trials.note("XLA_FLAGS", outcome, "error", "remove the flag that this release does not know", "bad-flag")
+    _try_flags(installed, trials)
     if (jax and jax < OLDEST) or Version(re.sub(r"[^\d.].*", "", installed.python_version)) < Version("3.10"):
         trials.not_checked.append(f"Gloo and the compilers, which deskpod tries from JAX {OLDEST} and Python 3.10 on")
         return trials
     tpu_flags = {name: os.environ[name] for name in ("LIBTPU_INIT_ARGS",) if os.environ.get(name)}
+    fractions = dict.fromkeys(FRACTIONS & os.environ.keys(), "0.75")  # a wrong one is no fault of the install's
     has_tpu = "libtpu" in installed.packages or os.environ.get("TPU_LIBRARY_PATH")
     has_gpu = installed.packages.keys() & {"jax-cuda12-plugin", "jax-cuda13-plugin"}
     with ThreadPoolExecutor(2) as threads:
         gloo = threads.submit(_gloo, installed)
         tpu = threads.submit(_compiler, installed, "v5e-4", tpu_flags) if has_tpu else None
-        gpu = threads.submit(_compiler, installed, "h100-1", {}) if has_gpu else None
+        gpu = threads.submit(_compiler, installed, "h100-1", fractions) if has_gpu else None
     trials.note("Gloo on loopback", gloo.result(), "warning", reinstall)
     fix = "install the libtpu that goes with this JAX"
     if tpu_flags:

@@ -10,7 +10,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 _MAGIC = re.compile(r"^(\s*)(?:[!%?].*|\w+ ?= ?[!%].*|[\w.]+\?+)$", re.MULTILINE)
-_ALLOWS_FOR_IT = re.compile(r"hasattr|getattr|find_spec|signature|\bdir\(|version|TYPE_CHECKING", re.IGNORECASE)
+_ALLOWS_FOR_IT = re.compile(
+    r"(has|get)attr\((?!(self\.)?(args|cfg|config|flags|opts?)\b)|find_spec|signature|\bdir\(|TYPE_CHECKING"
+    r"|(?<![a-z]_)version|(jax|lib|flax|parse|get)_version",
+    re.IGNORECASE,
+)
 _CATCHES_IT = re.compile(r"ImportError|ModuleNotFoundError|AttributeError|TypeError|Exception")
 
 
@@ -23,15 +27,18 @@ class Use:
     columns: tuple[int, int] | None = None  # in bytes
 
 
-def _raises_again(handler: ast.ExceptHandler) -> bool:
-    last = handler.body[-1]
-    return isinstance(last, ast.Raise) and last.exc is None
+def _gives_up(handler: ast.ExceptHandler) -> bool:
+    return bool(re.fullmatch(r"raise|((sys|os)\.)?_?exit\(.*|raise SystemExit.*", ast.unparse(handler.body[-1])))
 
 
 def _identifiers(nodes: Iterable[ast.AST]) -> set[str]:
     parts = (part for node in nodes for part in ast.walk(node))
     names = {getattr(part, "id", None) or getattr(part, "attr", "") for part in parts}
     return names - {"", "self", "cls", "jax"}
+
+
+def _imports_only_others(block: list[ast.stmt]) -> bool:
+    return all(isinstance(line, ast.Import) and "jax" not in ast.unparse(line) for line in block)
 
 
 def flags_in(tree: ast.AST) -> set[str]:
@@ -45,7 +52,7 @@ def flags_in(tree: ast.AST) -> set[str]:
                 flags |= _identifiers([target])
             case ast.FunctionDef(name, _, body) if _ALLOWS_FOR_IT.search(ast.unparse(body[-1])):
                 flags.add(name)
-            case ast.Try(_, handlers):
+            case ast.Try(body, handlers) if not _imports_only_others(body):
                 stores = (part for each in handlers for part in ast.walk(each) if isinstance(part, ast.Assign))
                 flags |= _identifiers(target for store in stores for target in store.targets)
     return flags
@@ -84,7 +91,7 @@ class Uses(ast.NodeVisitor):
 
     def visit_Try(self, node: ast.Try) -> None:
         catching = [each for each in node.handlers if each.type is None or _CATCHES_IT.search(ast.unparse(each.type))]
-        is_guard = any(not _raises_again(each) for each in catching)
+        is_guard = any(not _gives_up(each) for each in catching)
         self._visit_branches([*node.body, *node.handlers], is_guard)
         self._visit_branches([*node.orelse, *node.finalbody], False)
         if is_guard and self._in_function and isinstance(node.body[-1], ast.Return):

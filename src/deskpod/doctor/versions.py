@@ -131,6 +131,10 @@ def _needs_newer_python(installed: Installation, jax: Version) -> str:
     return "" if wanted.contains(re.sub(r"[^\d.].*", "", installed.python_version)) else str(wanted)
 
 
+def shadowed_by(file: str) -> Finding:
+    return Finding("shadowed", "error", [], f"{shown(file)} hides JAX", [], fix="rename that file")
+
+
 def check_versions(installed: Installation, tpu_failure: Finding | None = None) -> list[Finding]:
     """`tpu_failure` is the finding of a TPU compiler that did not start, once that has been tried."""
     jax = installed.version("jax")
@@ -139,8 +143,7 @@ def check_versions(installed: Installation, tpu_failure: Finding | None = None) 
         return [] if installed.jax_file else [_mismatch("JAX is not installed", fix=fix)]
     findings = []
     if installed.jax_file and not installed.jax_file.endswith("__init__.py"):
-        summary = f"{shown(installed.jax_file)} hides JAX"
-        findings.append(Finding("shadowed", "error", [], summary, [], fix="rename that file"))
+        findings.append(shadowed_by(installed.jax_file))
     if wanted := _needs_newer_python(installed, jax):
         minor = int(installed.python_version.split(".")[1])
         newest = [release.jax for release in releases.table() if release.python <= minor and not release.yanked][-1:]

@@ -17,7 +17,8 @@ import msgspec
 from deskpod.logs.decoding import CONTINUED, clean, line_chunks
 from deskpod.logs.line_shapes import label_of_pod
 
-_JSON = re.compile(rb'\s*(\[\s*)?\{.{0,4000}?"(?:textPayload|jsonPayload|insertId|log)"\s*:', re.DOTALL)
+_JSON = re.compile(rb'\s*(\[\s*)?\{.{0,4000}?"(?:textPayload|jsonPayload|insertId)"\s*:', re.DOTALL)
+_JSON_LINE = re.compile(rb'\s*\{.{0,4000}?"(?:log|message|msg)"\s*:.*\}\r?(?:\n|$)')  # of Docker, or of a logger
 _YAML = re.compile(rb"(?:.*\n){0,5}?---\r?\n(?:\w+:.*\n(?:[ -].*\n)*)*?insertId: ")
 _BETWEEN = re.compile(r"[\s,\[\]]*")
 _LARGEST_ENTRY = 8 << 20
@@ -30,7 +31,7 @@ def chunks_of_entries(head: bytes, blocks: Iterator[bytes], flaws: list[str]) ->
     if _YAML.match(head):
         return _oldest_first(_entries_of_yaml(blocks, flaws), is_gclouds=True)
     if not (entry := _JSON.match(head)):
-        return None
+        return _oldest_first(_entries_by_line(blocks)) if _JSON_LINE.match(head) else None
     is_one_a_line = not entry[1] and head.lstrip().splitlines()[0].rstrip().endswith(b"}")
     return _oldest_first(_entries_by_line(blocks) if is_one_a_line else _entries_of_array(blocks, flaws))
 
@@ -38,9 +39,10 @@ def chunks_of_entries(head: bytes, blocks: Iterator[bytes], flaws: list[str]) ->
 def _entries_by_line(blocks: Iterator[bytes]) -> Iterator[list[Any]]:
     def decode(line: bytes) -> Any:
         try:
-            return msgspec.json.decode(line.removeprefix(CONTINUED))
+            entry = msgspec.json.decode(line.removeprefix(CONTINUED))
         except ValueError:
-            return {"log": line.decode(errors="replace")}
+            entry = None
+        return entry if _text(entry) or _time(entry) else {"log": line.decode(errors="replace")}
 
     return (list(map(decode, filter(None, chunk.split(b"\n")))) for chunk in line_chunks(blocks))
 
@@ -94,7 +96,7 @@ def _time(entry: Any) -> str:
 def _text(entry: Any) -> str:
     if text := _field(entry, "textPayload") or _field(entry, "log"):
         return str(text)
-    payload, audit = _field(entry, "jsonPayload"), _field(entry, "protoPayload")
+    payload, audit = _field(entry, "jsonPayload") or entry, _field(entry, "protoPayload")
     texts = [_field(payload, name) for name in ("message", "msg", "MESSAGE", "exc_info", "stack_trace")]
     texts += [_field(audit, "methodName"), _field(audit, "status", "message")]
     return "\n".join(str(text) for text in texts if text)

@@ -18,7 +18,7 @@ CONTINUED = b"\x01"  # begins what followed a carriage return: a line of the sam
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|\([A-Z0-9])")
 _CONTROLS = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f\ufffd]")
 
-NOTEBOOK = re.compile(rb'\s*\{.{0,4000}?"(?:cells|nbformat)"\s*:', re.DOTALL)
+NOTEBOOK = re.compile(rb'\s*\{.{0,4000}?"(?:cells"\s*:\s*\[\s*[{\]]|nbformat"\s*:)', re.DOTALL)
 _LARGEST_VALUE = 64 << 20
 
 

@@ -274,6 +274,8 @@ def _is_worth_a_warning(match: RuleMatch) -> bool:
         return not (rule.brief and (match.is_remark or match.stream.has_finished))
     # Whoever logs below the level of errors has a way on. And a line may only begin with a word such as Error.
     is_mere_text = rule.kind == "unknown" and not match.frames
+    if rule.role == "ending":
+        return match.survived and not rule.brief
     return rule.role in ("cause", "echo") and not match.is_remark and not is_mere_text
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from deskpod.logs import line_shapes
 from deskpod.logs.blame import failed_alike, named_by_cause, named_by_launcher, pointed_at, silent, speakers
 from deskpod.logs.job_logs import Logs
-from deskpod.logs.matches import OPTIONAL_IMPORT, RuleMatch
+from deskpod.logs.matches import OPTIONAL_IMPORT, STEPS_AFTER_A_KILL, RuleMatch
 from deskpod.messages.table import rules
 
 # What a job may die of once JAX has gone on without its accelerator.
@@ -62,11 +62,17 @@ class _CauseSearch:
         return [match for match in self.standing if match.rule.role == role]
 
     def _was_requeued(self, match: RuleMatch) -> bool:
-        """Slurm says so in standard error, and only standard output may show the next start."""
-        others = (
-            stream for stream in self.logs.streams if stream.file in self.logs.started_again - {match.stream.file}
-        )
-        return match.rule.name == "requeued" and any(stream.has_finished for stream in others)
+        """Slurm says so in its own stream, and only standard output or a task's stream may show the next start."""
+        if match.rule.name != "requeued":
+            return False
+        for stream in self.logs.streams:
+            if stream.file == match.stream.file:
+                goes_on = stream.last_position > match.position + STEPS_AFTER_A_KILL and stream is not match.stream
+            else:
+                goes_on = stream.file in self.logs.started_again
+            if goes_on and stream.has_finished:
+                return True
+        return False
 
     def _is_of_the_cleanup(self, match: RuleMatch) -> bool:
         """A library may also clean up while an exception is on its way, and print that afterwards."""
@@ -91,6 +97,8 @@ class _CauseSearch:
         if match.rule.brief:
             return bool(match.ends_in) or (has_finished and not match.rule.is_status)
         is_caught = match.is_logged and not match.is_death
+        if has_finished and match.traceback and match.traceback.heading and not match.is_death:
+            return True
         return match.is_remark or (is_caught and (has_finished or match.ordinary > _LINES_OF_AN_AFTERMATH))
 
     def _drop_launchers_signals(self) -> None:

@@ -10,13 +10,14 @@ from collections.abc import Callable
 
 from deskpod.logs import line_shapes, tracebacks
 from deskpod.logs.line_shapes import ANNOUNCEMENT, Label
-from deskpod.logs.matches import PROSE, RuleMatch, Source
+from deskpod.logs.matches import PROSE, STEPS_AFTER_A_KILL, RuleMatch, Source
 from deskpod.messages.table import EXCEPTION_ENDING, rule_for, rules
 
 # Lines that matter though no rule has them.
 LANDMARKS = [*tracebacks.BEGINNINGS, EXCEPTION_ENDING, ANNOUNCEMENT.pattern]
 _PROGRESS_BAR = re.compile(r".*\| *([\d.]+\w?)/[\d.]+\w? \[[^\]]*\]")
 _GRPC_DETAILS = re.compile(r"Additional GRPC|:[{A-Z]|RPC: ")
+_OF_SOMETHING_ELSE = re.compile(r"\b(?:for|from|to|with|by) $|(?i:lora|low|adapter|matrix).$")  # a peer, or a matrix
 _LEVEL = re.compile(r"^[IW]\d{4} |\b(?:INFO|WARNING)\b")
 _LINES_AFTER = 80
 _LINES_OF_A_MESSAGE = 3
@@ -45,6 +46,7 @@ class Stream(Source):
         self._tracebacks = tracebacks.TracebackReader()
         self._last_exception: RuleMatch | None = None
         self._bar_count = ""
+        self._position_in_work: object = None
         self._in_noise = False  # whose further lines may look like a failure
         self._position = 0
         self._cleanup_ends = -1  # a position
@@ -134,6 +136,9 @@ class Stream(Source):
         if self._watched and text.strip() and not tracebacks.is_of_a_dump(text):
             is_prose = bool(PROSE.search(text))
             is_step = not is_prose and bool(line_shapes.PROGRESS.search(text))
+            if is_step:
+                position = line_shapes.position_in_work(text)
+                is_step, self._position_in_work = position != self._position_in_work, position
             is_at_work = is_step or self._position > self._cleanup_ends
             is_the_end = is_at_work and not is_prose and line_shapes.shows_the_end(text)
             time = _logged_at(line, text) if is_step else None
@@ -142,10 +147,13 @@ class Stream(Source):
                 match.steps += is_step
                 if time is not None:
                     match.step_times = (match.step_times or [time])[0], time
-                match.has_finished = match.has_finished or is_the_end
+                is_resumed = match.rule.closes and match.steps >= STEPS_AFTER_A_KILL  # so the clean-up is over
+                match.has_finished = (
+                    match.has_finished or is_the_end or (is_resumed and line_shapes.shows_the_end(text))
+                )
         announcement = ANNOUNCEMENT.search(text) if may_matter else None
-        if announcement and re.search(r"\b(?:for|from|to|with|by) $", text[: announcement.start()]):
-            return True  # it speaks of a peer
+        if announcement and _OF_SOMETHING_ELSE.search(text[: announcement.start()]):
+            return True
         if announcement is None or int(announcement[1]) > int(announcement[2]) or len(announcement[2]) > 5:
             return bool(re.search(r"(?i)exit|signal|process|host|rank|failed", text))  # another number may mean more
         self.announced.add(int(announcement[1]))

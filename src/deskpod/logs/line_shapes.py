@@ -21,7 +21,11 @@ STAMP = re.compile(
 CLOCK = re.compile(
     r"(?:(?:[A-Z]{4,8}[ :]+)?\[?(?:\d{4}-)?(\d\d)-(\d\d)[ T]|[IWEF](\d\d)(\d\d) )(\d\d):(\d\d):(\d\d)([.,]\d+)?"
 )
-PROGRESS = re.compile(r"(?i)\b(?:step|epoch|iter(?:ation)?|batch)s?\b[ :=#\[]*\d+\D+\d|\bloss\b[ :=]+\d")
+_COUNT = r"""(?:\b(?:step|epoch|iter(?:ation)?|batch)s?\b[ :=#\[]*|\b(?:global_)?step["']: ?)"""
+_LOSS = r"""(?:\b|_)loss["']?[ :=]+\d"""
+PROGRESS = re.compile(rf"(?i){_COUNT}\d+\D+\d|{_LOSS}")
+_COUNTS = re.compile(rf"(?i){_COUNT}(\d+)")
+_SHOWS_A_LOSS = re.compile(rf"(?i){_LOSS}")
 THE_END = re.compile(
     r"(?i)(?:^|[\]:\d=*-] )(?:(?:all |job )?done|finished|completed?(?= succ)|success\w*)(?: successfully)?[.!]?$"
     r"|(?:^|[\]:\d=*-] )(?:training|job|run|script|experiment|all(?: \w+){1,2}) (?:is |has )?"
@@ -52,7 +56,10 @@ _LAUNCHERS = (
 _NUMBERED = rb" *\d{1,5}:(?: |$)|\[\d{1,5}\] "  # srun -l, MPICH and deskpod; ordinary text has these too
 _NUMBERED_LINE = re.compile(rb"^\x01?(?:> ?)*(?:%s)" % _NUMBERED, re.MULTILINE)
 _ANY_PREFIX = re.compile(_LAUNCHERS + b"|" + _NUMBERED)
-_NAMED_IN_PATH = re.compile(r"(?:rank|host|worker|node|task|proc(?:ess)?|(?<![a-z])w)[-_.]?(\d+)", re.IGNORECASE)
+_NAMED_IN_PATH = re.compile(r"(?:rank|host|worker|task|proc(?:ess)?|(?<![a-z])(?:node|w))[-_.]?(\d+)", re.IGNORECASE)
+_SLICE_IN_PATH = re.compile(r"slice[-_.]?(\d+)", re.IGNORECASE)
+_MOST_HOSTS_UNSEEN = 64  # between the pods whose logs are given. Numbers further apart are those of jobs
+_FEWEST_IN_A_COUNT = 20
 _POD = re.compile(r"(?:-(\d{1,3}))?-(\d{1,4})(?:-[a-z0-9]{5})?$")
 
 Label = tuple[int, int]  # a slice, and a host within it
@@ -71,6 +78,11 @@ def begins_a_record(line: str, surely: bool = False) -> bool:
 def shows_the_end(text: str) -> bool:
     """Whether the job says that it has finished. Native libraries say "done" of their own affairs."""
     return bool(THE_END.search(text.rstrip(" =*-"))) and not NATIVE_LINE.match(text)
+
+
+def position_in_work(text: str) -> object:
+    """It stays the same over lines that speak of one step, as those of a last save do."""
+    return object() if _SHOWS_A_LOSS.search(text) else _COUNTS.findall(text)
 
 
 def seconds(text: str) -> float | None:
@@ -95,7 +107,10 @@ def prefix_of(line: bytes) -> bytes:
 
 def is_numbered(chunk: bytes) -> bool:
     sample = chunk[: 1 << 15]
-    count = len(_NUMBERED_LINE.findall(sample))
+    numbers = [int(re.sub(rb"\D", b"", prefix)) for prefix in _NUMBERED_LINE.findall(sample)]
+    count = len(numbers)
+    if count >= _FEWEST_IN_A_COUNT and numbers == sorted(set(numbers)):
+        return False  # they count steps: hosts never take turns so well
     return count >= 2 and count > (sample.count(b"\n") - sample.count(b"\x01") - sample.count(b"\n\n")) / 5
 
 
@@ -123,9 +138,12 @@ def label_of_pod(name: str) -> Label | None:
 def labels_of_files(names: Sequence[str]) -> list[Label | None]:
     """Tells each file's host by a word such as "worker" in its name, or else by a small number in which they differ."""
     numbers = [re.findall(r"\d+", name) for name in names]
-    named = [(_NAMED_IN_PATH.findall(name) or [None])[-1] for name in names]
+    found = [_NAMED_IN_PATH.findall(name)[::-1] or [None] for name in names]
+    in_all = list(zip(*found, strict=False))  # the last such word of each name, the one before it, and so on
+    named = list(next((column for column in in_all if len(set(column)) > 1), in_all[0] if names else ()))
     pods = [label_of_pod(PurePath(name).name.partition(".")[0]) for name in names]
-    if len(names) > 1 and all(pods) and len(set(pods)) > 1 and not all(named):
+    are_near = all(pod and pod[1] < len(names) + _MOST_HOSTS_UNSEEN for pod in pods)
+    if are_near and len(set(pods)) > 1 and not all(named):
         return pods
     if not any(named) and len(names) > 1 and all(numbers):
         columns = zip(*(reversed(each) for each in numbers), strict=False)
@@ -135,7 +153,8 @@ def labels_of_files(names: Sequence[str]) -> list[Label | None]:
         all("node" in name.lower() for name in names)
         and sorted(map(int, filter(None, named))) == list(range(1, len(names) + 1)) != [1]
     )
-    return [None if number is None else (0, int(number) - first) for number in named]
+    slices = [int(match[1]) if (match := _SLICE_IN_PATH.search(name)) else 0 for name in names]
+    return [None if host is None else (index, int(host) - first) for index, host in zip(slices, named, strict=True)]
 
 
 def numbers_in(text: str) -> list[int]:

@@ -23,7 +23,7 @@ _REMARK = re.compile(
     r"[-\[\]\d:,.| ]*(?:\[?\w[\w.-]*[-\]\[:| ]+)?(?:WARNING|INFO|DEBUG)\b|[IW]\d{4} [\d:. ]+\S+\.py:\d+\]"
 )
 _OF_AN_ERROR = re.compile(r"(?i)^E\d{4} |error|exception|retry|fail|unable|could not")
-_STEPS_AFTER_A_KILL = 20  # then it was some other process that died, or none
+STEPS_AFTER_A_KILL = 20  # then it was some other process that died, or none
 _SECONDS_AFTER_A_DEATH = 60
 # Ordinary lines after which a host has gone on, whatever they say.
 _LINES_AFTER_A_DEATH = 5000
@@ -46,6 +46,7 @@ class Source:
     matches: list["RuleMatch"] = field(default_factory=list)
     last_line: bytes = b""
     line_before: bytes = b""
+    last_position: int = 0
     has_left: bool = False  # in good order
     finished_before_cleanup: bool = False
 
@@ -117,7 +118,13 @@ class RuleMatch:
     @property
     def is_sure_death(self) -> bool:
         """A module may also catch an exception at its own top, as of an import that it can do without, and log it."""
-        return self.is_death and not (self.traceback and _OF_AN_ERROR.search(self.traceback.logged_with))
+        seems_logged = bool(self.traceback and _OF_AN_ERROR.search(self.traceback.logged_with))
+        return self.is_death and (self._has_left_the_module or not seems_logged)
+
+    @property
+    def _has_left_the_module(self) -> bool:
+        """The frames of `python -m` show only in an exception that nothing has caught."""
+        return bool(self.frames) and self.frames[0].function == "_run_module_as_main"
 
     @property
     def is_long_past(self) -> bool:
@@ -130,13 +137,15 @@ class RuleMatch:
         rule, progress = self.rule, self.steps + self.bars
         if self.ends_in:
             return self.ends_in.survived
-        if (rule.role == "ending" and not rule.brief) or (self.traceback and self.traceback.is_test):
+        if self.traceback and self.traceback.is_test:
             return False
+        if rule.role == "ending" and not rule.brief:  # of an earlier try, or of a command that prepared this one
+            return self.steps >= STEPS_AFTER_A_KILL and self.has_finished
         if self.is_ignored or self.is_withdrawn or self.is_long_past:
             return True
         if rule.closes or (rule.fatal and rule.weak):
-            return self.steps >= _STEPS_AFTER_A_KILL
-        if self.is_sure_death and not OPTIONAL_IMPORT.match(self.text):
+            return self.steps >= STEPS_AFTER_A_KILL
+        if self.is_sure_death and (self._has_left_the_module or not OPTIONAL_IMPORT.match(self.text)):
             # What a process has printed comes out as it exits, after its traceback. What it logs comes at once.
             first, last = self.step_times or (0, 0)
             return last - first >= _SECONDS_AFTER_A_DEATH

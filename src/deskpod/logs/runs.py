@@ -42,6 +42,7 @@ class _Opener:
     speaker: object
     pattern: bytes  # the line, with any numbers
     repeats: int = 0
+    is_each_hosts: bool = False  # several hosts have printed it as they started, and so not late, from a buffer
 
 
 @dataclass
@@ -51,6 +52,7 @@ class _Run:
     signs: set[object] = field(default_factory=set)  # of its start: the opening lines that it has, and the rules
     has_worked: bool = False
     has_finished: bool = False
+    is_no_late_host: bool = False  # a line of its start had come from every host that could have printed it
     matches: dict[Stream, list[RuleMatch]] = field(default_factory=dict)  # once another seems to have begun
 
     @property
@@ -71,6 +73,14 @@ def _stands_alone(death: RuleMatch) -> bool:
     """Whether a process would die of this by itself, and not for the loss of another."""
     rule = death.rule
     return not (rule.weak or rule.late or rule.blameless or (rule.vague and rule.fatal))
+
+
+def _ends_all_hosts(match: RuleMatch) -> bool:
+    """A host has died of the loss of another, or the launcher has seen one fail."""
+    rule = match.rule
+    if rule.role == "echo":
+        return match.is_death or rule.name == "told-to-end"
+    return rule.role == "ending" and not rule.brief
 
 
 class Runs:
@@ -113,7 +123,11 @@ class Runs:
         if (opener := self._openers.get(shape)) is not None:
             if opener.speaker == _speaker(stream):
                 self._opens(stream, shape, line_shapes.seconds(line[:80].decode(errors="replace")), position)
-                if not self._before and not self._run.failures:
+                if self._before:
+                    is_of_one_host = bool(stream.label) and len(stream.announced) < 2
+                    self._run.is_no_late_host = self._run.is_no_late_host or opener.is_each_hosts or is_of_one_host
+                elif not self._run.failures:
+                    opener.is_each_hosts = opener.is_each_hosts or self._is_opening
                     self._has_many_hosts = self._has_many_hosts or self._is_opening
                     self.has_started_again = self.has_started_again or not self._is_opening
             opener.repeats += 1
@@ -170,7 +184,7 @@ class Runs:
     def _opens(self, stream: Source, sign: object, time: float | None, position: int) -> None:
         run = self._run
         has_ended = any(
-            (match.is_sure_death or match.is_followed_by_cleanup or match.rule.closes)
+            (match.is_sure_death or match.is_followed_by_cleanup or match.rule.closes or _ends_all_hosts(match))
             and _speaker(match.stream) in ("", _speaker(stream))
             for match in run.standing
         )
@@ -207,6 +221,8 @@ class Runs:
         ):
             return True  # the scheduler had ended the whole job
         if any(match.rule.name == "requeued" for match in before.standing) and has_lived:
+            return True
+        if has_lived and run.is_no_late_host and any(map(_ends_all_hosts, before.standing)):
             return True
         if any(match.rule.role in ("echo", "wait") for match in run.standing[:1]):
             return False

@@ -29,6 +29,17 @@ _MOST_SHAPES = 100_000
 _BAR_END = re.compile(rb"\| *[\d.]+\w?/[\d.]+\w? \[[^\]]*\]$")
 _MOST_FOUND = 200
 _MOST_STREAMS = 20_000
+_NO_LOGS = (
+    ".py",
+    ".sh",
+    ".sbatch",
+    ".gin",
+    ".toml",
+    ".cfg",
+    ".ini",
+    ".patch",
+    ".diff",
+)  # a job keeps those beside them
 
 
 def _chunks(file: IO[bytes], flaws: list[str]) -> Iterator[bytes]:
@@ -107,7 +118,7 @@ class _Scanner:
         if not (found or may_open or is_watched):
             streams.runs.note_end_of(chunk)
             for prefix, text in last.items():
-                streams[prefix].last_line = text
+                streams[prefix].last_line, streams[prefix].last_position = text, start
             return
         if len(self._dull) > _MOST_SHAPES:
             self._dull.clear()
@@ -115,7 +126,7 @@ class _Scanner:
             if prefix or not continued:
                 stream = streams[prefix]
             if text and not (text.endswith(b"]") and _BAR_END.search(text, len(text) - 200)):
-                stream.line_before, stream.last_line = stream.last_line, text
+                stream.line_before, stream.last_line, stream.last_position = stream.last_line, text, start + index
             if may_open:
                 streams.runs.read(stream, text, start + index)
             shape = hash(text.translate(None, b"0123456789")) if index in found else None
@@ -161,9 +172,8 @@ def _files_in(path: Path) -> Iterator[Path]:
         return
     for folder, folders, files in os.walk(path):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (
-            Path(folder, name) for name in sorted(files) if os.path.isfile(Path(folder, name)) and name[0] != "."
-        )
+        names = [name for name in sorted(files) if name[0] != "." and not name.endswith(_NO_LOGS)]
+        yield from (Path(folder, name) for name in names if os.path.isfile(Path(folder, name)))
 
 
 def scan(paths: Sequence[str]) -> Logs:

@@ -24,8 +24,10 @@ _SECTION = re.compile(r"_{3,} \S.* _{3,}$")
 _END_OF_SECTION = re.compile(r"-{3,} Captured|={3,}")
 _CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct cause")
 _SOURCE = re.compile(r"\s*(?:-+> *)?\d+(?: |$)|\s*[│╰]")
-_ANY_CLASS = re.compile(r"(?:\w+\.)*[A-Z]\w+[a-z]\w*(?:: |$)")
+_ANY_CLASS = re.compile(r"(?:[\w<>]+\.)*(?:[A-Z]\w+[a-z]\w*|(?<=\.)[a-z]*(?:error|timeout))(?:: |$)")
+_FIGURE = re.compile(r"\w+: +[-+]?\d[\d.eE+/%± -]*$")  # a setting or a metric, such as `ConnectTimeout: 30`
 _LOG_MESSAGE = re.compile(r"\b(?:WARNING|ERROR)\b|[Rr]etry|plugin configuration error|^[WE]\d{4} .*\.py:\d+\]")
+_WITH_A_NUMBER = ("KeyError", "SystemExit")
 _AT_THE_EXIT = ("__del__", "_exitfunc")
 _OUTERMOST = ("<module>", "_run_module_as_main")
 _OF_THE_ALLOCATOR = re.compile(r"bfc_allocator\.cc|^\s+(?:Size|Operator|XLA label|Shape|Unpadded size): ")
@@ -140,6 +142,8 @@ class TracebackReader:
         ends_it = bool(self.open.heading and self.open.frames and _ANY_CLASS.match(text))
         if text.startswith("\t") and ":" not in text and not self.is_busy:
             return False  # a native stack's frame, such as Py_Exit
+        if _FIGURE.match(text.lstrip()) and not self.is_busy and not text.lstrip().startswith(_WITH_A_NUMBER):
+            return False
         return ends_it or bool(EXCEPTION.match(text.lstrip())) or (self._in_section and text.startswith("assert "))
 
     def close(self) -> Traceback:

@@ -18,7 +18,8 @@ _PERHAPS_SECRET_NAME = re.compile(r"(key|keys|tokens|pass)$")  # it is one if it
 _NO_SECRET_NAME = re.compile(
     r"(bos|eos|pad|unk|sep|cls|mask|start|stop|end|next|image|special|per|max|num)_token$|^_*no_"
 )
-_VALUE = r"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?:(?:Bearer|Basic) +)?(?P<bare>[^\s"',;&{}\]]+))"""
+_BARE = r"""(?:[^\s"',;&{}\]]|&(?![\w-]+=|&| ))+"""  # an & may also end it, as in a URL or a shell
+_VALUE = rf"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?:(?:Bearer|Basic) +)?(?P<bare>{_BARE}))"""
 # Each only looks ahead for its value, which may hold a setting too, as in `--env=HF_TOKEN=VALUE`.
 _SETTINGS = (
     re.compile(rf"""(?<![\w.-])(?P<name>[\w.-]+)["']? *[=:] *(?={_VALUE})"""),
@@ -30,10 +31,15 @@ _SETTINGS = (
 _BY_ITS_LOOK = (
     re.compile(r"\b(hf_[A-Za-z0-9]{20,}|(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|wandb_v1_|AIza)[\w-]{20,})"),
     re.compile(r"\b((?:AKIA|ASIA)[A-Z0-9]{16}|ya29\.[\w.-]{20,})"),
-    re.compile(r"//([^/\s]*)@"),
+    re.compile(r"\b(eyJ[\w-]{10,}\.[\w.-]{10,})"),  # a JSON web token
+    re.compile(r"\bBearer +(?=\S*\d)([\w.~+/=-]{12,})"),
+    re.compile(r"""\blogin["', ]+(?=[\w-]*\d)([\w-]{32,})"""),
+    re.compile(r"(?:/services(?=/T[A-Z\d]+/B)/|/webhooks?/|/bot(?=\d+:))([\w/:-]{20,})"),  # of chat services
+    re.compile(r"//([^/\s]*|[^/\s:]+:(?!\d+/)[^\s@]+)@"),
     re.compile(r"(?i)[?&][\w-]*(?:token|key|signature|sig|credential|password)=([^&\s'\"]+)"),
 )
 _LIKE_A_TOKEN = re.compile(r"(?=\D*\d)(?=.*[A-Za-z])[\w+/=-]{12,}")
+_LIKE_CODE = re.compile(r"[A-Za-z_]+|[A-Za-z_]\w*[.(\[].*|\$.*|<.*")  # or a word of a sentence
 # Such a value would also be found in text that has nothing to do with it. A path only leads to a secret.
 _TOO_COMMON = re.compile(r".{0,7}|[a-z_]{0,11}|[\d.]+|(/|\./|~).*", re.DOTALL)
 _ACCOUNT = re.compile(r"(?<=//)[^/:@]{1,19}@")  # a name alone in a URL, which is also in the user's paths
@@ -50,14 +56,22 @@ def _spans_by_look(text: str) -> list[tuple[int, int]]:
     return [match.span(1) for pattern in _BY_ITS_LOOK for match in pattern.finditer(text)]
 
 
-def _spans_by_name(text: str) -> list[tuple[int, int]]:
-    return [
-        match.span(group)
-        for pattern in _SETTINGS
-        for match in pattern.finditer(text)
-        for group in ("double", "single", "bare")
-        if match[group] and _is_secret(match["name"], match[group])
-    ]
+def _is_surely_secret(name: str, value: str, is_quoted: bool) -> bool:
+    """In free text a name is not enough: `token = next(tokens)` and `token: 'the'` are no secrets."""
+    if _LIKE_A_TOKEN.fullmatch(value):
+        return True
+    return not name.lower().endswith("token") and (is_quoted or not _LIKE_CODE.fullmatch(value))
+
+
+def _spans_by_name(text: str, is_free_text: bool = False) -> list[tuple[int, int]]:
+    spans = []
+    for match in (match for pattern in _SETTINGS for match in pattern.finditer(text)):
+        group = next((group for group in ("double", "single", "bare") if match[group]), None)
+        if group is None or not _is_secret(match["name"], match[group]):
+            continue
+        if not is_free_text or _is_surely_secret(match["name"], match[group], is_quoted=group != "bare"):
+            spans.append(match.span(group))
+    return spans
 
 
 def _spans(before: str, word: str) -> list[tuple[int, int]]:
@@ -80,9 +94,8 @@ def _without(text: str, spans: list[tuple[int, int]]) -> str:
 
 
 def without_credentials(text: str) -> str:
-    """For any text, such as a log's line. A name is not enough there: `token = next(tokens)` is no secret."""
-    named = [(start, end) for start, end in _spans_by_name(text) if _LIKE_A_TOKEN.fullmatch(text, start, end)]
-    return _without(text, _spans_by_look(text) + named)
+    """For any text, such as a log's line."""
+    return _without(text, _spans_by_look(text) + _spans_by_name(text, is_free_text=True))
 
 
 def masked_command(words: Sequence[str]) -> list[str]:
