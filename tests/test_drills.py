@@ -411,11 +411,20 @@ CHOOSING = """
         ("sorted(os.listdir('saved'))", 10, True),
         ("[os.path.dirname(each) for each in sorted(glob.glob('saved/*/part-0.npy'))]", 10, True),
         ("[os.path.dirname(each) for each in sorted(glob.glob('saved/*/part-1.npy'))]", 10, True),
+        ("sorted(os.listdir('saved'), key=number, reverse=True)", 10, True),
         ("sorted(os.listdir('saved'), key=number)", 10, False),
         ("sorted((each.parent for each in pathlib.Path('saved').glob('*/done')), key=number)", 5, False),
         ("[each for each in os.listdir('saved') if os.path.exists(f'saved/{each}/done')]", 5, False),
     ],
-    ids=["as text", "paths as text", "host 1's paths", "by number", "marks are listed", "marks are asked for"],
+    ids=[
+        "as text",
+        "paths as text",
+        "host 1's paths",
+        "oldest",
+        "by number",
+        "marks are listed",
+        "marks are asked for",
+    ],
 )
 def test_restart_that_passes_over_the_latest_checkpoint(warm, found, marked_until, is_stale):
     warm.job(CHOOSING.format(found=found, marked_until=marked_until))

@@ -129,7 +129,9 @@ def test_format_1_keeps_the_way_back_to_a_cause():
     assert "['b.npy'] on host 1" in report.findings[0].locations[1].note
 
 
-@pytest.mark.parametrize(("sample", "kind"), [("unfinished", "unfinished-save"), ("kernel", "kernel-race")])
+@pytest.mark.parametrize(
+    ("sample", "kind"), [("unfinished", "unfinished-save"), ("declined", "unfinished-save"), ("kernel", "kernel-race")]
+)
 def test_format_1_saves_and_kernels(sample, kind):
     report = analyse(RecordFolder(RECORDS / f"format-1-{sample}"), "sample")
     assert (report.problems, [each.kind for each in report.findings]) == ([], [kind])

@@ -148,4 +148,5 @@ def test_rate_that_dropped_at_the_last_launch_may_stay():
         states.outputs = [{0: [101 + n]} for n in steps]
         return Progress(0, states={"step": states})
 
-    assert compare(run(range(5)), run(range(5, 9)), "step") == ([], [], [], {"step": 5})
+    outcome = compare(run(range(5)), run(range(5, 9)), "step")
+    assert (outcome.findings, outcome.unmet, outcome.steps) == ([], [], {"step": 5})

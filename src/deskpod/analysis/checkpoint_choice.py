@@ -1,4 +1,4 @@
-"""Finds a restart that passes over its latest checkpoint because it sorts their names as text."""
+"""Finds a restart that passes over its latest checkpoint as by sorting their names as text."""
 
 import itertools
 import re
@@ -14,6 +14,7 @@ class Choice(NamedTuple):
     later: str
     lost_launches: int
     listing: Location
+    is_by_text: bool
 
 
 def _parted(path: str, other: str) -> tuple[str, str, str] | None:
@@ -51,12 +52,12 @@ def _choices(before: Progress, after: Progress, function: str) -> Iterator[Choic
         if not (parted := _parted(taken, later)):
             continue
         folder, step, later_step = parted
-        if step < later_step or int(step) > int(later_step) or _may_have_a_reason(before, after, *parted):
+        if int(step) > int(later_step) or _may_have_a_reason(before, after, *parted):
             continue
         names = [PurePath(path).relative_to(folder).parts[0] for path in (taken, later)]
         for pattern, line in after.listings.items():
             if PurePath(later).match(pattern) or PurePath(folder, names[1]).match(pattern):
-                yield Choice(names[0], names[1], launch[later] - launch[taken], line)
+                yield Choice(names[0], names[1], launch[later] - launch[taken], line, step > later_step)
 
 
 def passed_over(before: Progress, after: Progress, function: str) -> Choice | None:

@@ -9,7 +9,7 @@ from deskpod.analysis import origins, places
 from deskpod.analysis.call_stack import Stack
 from deskpod.analysis.history import History
 from deskpod.analysis.user_source import Source
-from deskpod.findings import Location, Restoring
+from deskpod.findings import Guard, Location, Restoring
 
 _RESTORES = re.compile(r"restore|resume|load_state|set_?state|from_(state|dict|checkpoint)|^load$|^seek$")
 _STARTS_A_STREAM = re.compile(r"(^|\.)(default_rng|RandomState|Random|PRNGKey|key|Rngs|seed|iter|cycle|count)$")
@@ -194,6 +194,21 @@ def loop_around(run: History, stack: Stack) -> list[Location]:
             if isinstance(loop, ast.For | ast.While):
                 return [places.line_of(run, frame.file, loop.lineno, run.hosts, "the restart counts on from here")]
     return []
+
+
+def guard(run: History, look: Stack) -> Guard | None:
+    """The `if` whose test has come to a look for a path. One that returns decides the rest of its function too."""
+    for frame in look.user_frames:
+        source = run.source(frame.file)
+        if not source or not (node := source.node_at(frame)):
+            continue
+        around = [each for each in (node, *source.outwards(node)) if isinstance(each, ast.stmt)]
+        if isinstance(test := around[0], ast.If):
+            function = next((each for each in around if isinstance(each, ast.FunctionDef)), test)
+            decided = function if isinstance(test.body[-1], ast.Return) else test
+            file = places.line_of(run, frame.file, test.lineno, run.hosts, "").file
+            return Guard(places.at(run, look, run.hosts)[0], file, (test.lineno, decided.end_lineno or test.lineno))
+    return None
 
 
 def parameter_of(leaf: str) -> str:

@@ -321,6 +321,11 @@ class PartedCopiesCheck(NumbersCheck, Check):
         more = rules or shard_maps.specs_around(self.run, stacks, self.run.hosts, "out_specs")[:2]
         if "drawn" in event.facts:
             fix = _ONE_KEY
+        if "own" in event.facts:
+            fix = (
+                f"the gradient is equal on all devices, but what it meets here comes of each one's own "
+                f"{event.facts['own']}. Average each statistic of a device's batch with jax.lax.pmean, where it is made"
+            )
         finding = self.finding(
             event,
             f"the copies of `{event.leaf}` part at {self.step(event)} of {name}",

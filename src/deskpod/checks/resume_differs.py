@@ -21,6 +21,7 @@ KIND = Kind("resume-differs", "error", "Every restart then trains another model 
 _NOTHING_COMPARED = "whether the job resumed with the right values: no function's state is one that the first run had"
 
 _NAMED = 3
+_OF_A_START = 3  # launches
 _IS_TEMPORARY = re.compile(r"\.orbax-checkpoint-tmp|te?mp[^/]*$")
 _IS_A_KEY = re.compile(r"(?i)(key|rng)s?\W*$")
 _PREFETCHED = ". A loader that reads ahead must save the position of the last batch that was used, and not its own"
@@ -48,8 +49,10 @@ def _behind(run: Progress, after: States, position: int) -> list[Location]:
     return [*run.unrestored[:2], *seen] or after.starts.get(parameter, [])[:2]
 
 
-def _where_lost(run: Progress, leaf: str) -> tuple[list[Location], str]:
-    """The lines that should have brought a leaf back, and the fix."""
+def _where_lost(
+    run: Progress, leaf: str, is_garbled: bool, remaker: tuple[str, Location] | None
+) -> tuple[list[Location], str]:
+    """The lines that should have brought a leaf back, and the fix. A garbled one is neither as saved nor as new."""
     parameter, *fields = re.findall(r"[A-Za-z_]\w*", leaf) or [leaf]
     for word in (*reversed(fields), parameter):
         mentions = [each for each in run.restoring if word in each.words]
@@ -62,6 +65,19 @@ def _where_lost(run: Progress, leaf: str) -> tuple[list[Location], str]:
             fix = f"see that line {place.line} gets what was saved, at the same step and in its own dtype, and that "
             return [place, *run.saving[:1]], f"{fix}nothing makes `{word}` anew after it"
     word = fields[-1] if fields else parameter
+    if remaker:
+        name, call = remaker
+        place = dataclasses.replace(call, note=f"after the restore, `{name}` makes `{word}` anew here")
+        return [
+            place,
+            *run.saving[:1],
+        ], f"call `{name}` only where nothing was restored, and see that `{word}` is saved"
+    if is_garbled:
+        lines = [dataclasses.replace(each.location, note="the job restores here") for each in run.restoring[:2]]
+        return [*run.saving[:1], *lines], (
+            f"`{word}` is neither as it was nor as it began. See that it is saved, that all hosts agree on which "
+            "part lies where in the checkpoint, that it keeps its dtype, and that nothing changes it after the restore"
+        )
     lines = [
         dataclasses.replace(each.location, note=f"the job restores here, with no mention of `{word}`")
         for each in run.restoring[:2]
@@ -190,7 +206,11 @@ class _Comparison:
         after, run = self._after, self._run
         part = _lost_part(after, lost, self._first.state)
         parameter = parameter_of(part)
-        lines, fix = _where_lost(run, after.variables.get(parameter, parameter) + part.removeprefix(parameter))
+        leaf = after.variables.get(parameter, parameter) + part.removeprefix(parameter)
+        given = self._resumed[0]
+        is_a_copy = given.count(given[lost[0]]) > 1  # as an average that starts from the restored weights
+        is_garbled = not (is_fresh or is_a_copy or run.is_unseeded)
+        lines, fix = _where_lost(run, leaf, is_garbled, self._remaker(lost[0], step))
         return _finding(
             after,
             f"the restart resumes `{self._function}` after its launch {step}, but with another {_names(after, lost)}",
@@ -198,6 +218,18 @@ class _Comparison:
             fix,
             [*lines, *(run.unrestored[:2] if lines else _behind(run, after, lost[0]))],
         )
+
+    def _remaker(self, position: int, step: int) -> tuple[str, Location] | None:
+        """The function that is given some of the restored state, and makes this part of it anew."""
+        states, wrong = self._first.states(), self._resumed[0][position]
+        restored = set(states[step].values()) - {None, *states[0].values()}
+        for name, seen in (self._run.states or {}).items():
+            other = Launches.of(seen)
+            if name == self._function or not (len(other.inputs) == len(other.outputs) == 1 and seen.locations):
+                continue
+            if restored & set(other.inputs[0]) and wrong in set(other.outputs[0]) - set(other.inputs[0]):
+                return name, seen.locations[0]
+        return None
 
     def _other_input(self, step: int, has_resumed: bool) -> Finding | None:
         """The first batch or key that is not the unbroken run's."""
@@ -214,11 +246,28 @@ class _Comparison:
                 if number > step or not may_be_random:
                     return self._with_skipping(self._another(position, number, step), number, step)
                 drawn_anew.append(position)  # nothing shows that two unbroken runs would agree
+        if has_resumed and step >= len(first.inputs):
+            return self._started_over(step)
         if drawn_anew and has_resumed:
             names = _names(self._after, drawn_anew)
             self.unchecked.append(
                 f"{names} of `{self._function}` after the restart: it differs, and may in any two runs"
             )
+        return None
+
+    def _started_over(self, step: int) -> Finding | None:
+        """The first run has ended at its checkpoint, as after a notice. So only a return to its start can show."""
+        first = self._first
+        for position in (n for n in first.positions if n not in first.state):
+            earlier, now = first.column(position), [each[position] for each in self._resumed[:_OF_A_START]]
+            if len(set(earlier)) == len(earlier) >= _OF_A_START and now == earlier[:_OF_A_START]:
+                finding = self._moved(position, step, 1, step)
+                finding.severity = "warning"
+                finding.explanation += " That is no fault if an epoch has just ended, and all have one order."
+                return finding
+        self.unchecked.append(
+            f"the batches and keys of `{self._function}` after the restart: the first run never came that far"
+        )
         return None
 
     def _with_skipping(self, finding: Finding, number: int, step: int) -> Finding:
@@ -332,6 +381,10 @@ def older_checkpoint(before: Progress, after: Progress, function: str) -> list[F
     """This needs no checksums."""
     if not (choice := checkpoint_choice.passed_over(before, after, function)):
         return []
+    why, fix = "That is no fault if it means to go back to its best.", "take the one with the greatest step"
+    if choice.is_by_text:
+        why = "As text, the older name sorts last."
+        fix = "order the checkpoints by their step as a number, both to resume and to remove old ones"
     return [
         Finding(
             KIND.name,
@@ -340,8 +393,8 @@ def older_checkpoint(before: Progress, after: Progress, function: str) -> list[F
             f"the restart resumes from {choice.taken}, though the first run had saved {choice.later}",
             [dataclasses.replace(choice.listing, note="the checkpoints are listed here")],
             f"that is {choice.lost_launches} launches of `{function}` later",
-            "As text, the older name sorts last. Each restart then does saved work again.",
-            "order the checkpoints by their step as a number, both to resume and to remove old ones",
+            f"Each restart does saved work again. {why}",
+            fix,
         )
     ]
 

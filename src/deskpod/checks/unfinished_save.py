@@ -1,11 +1,15 @@
-"""`unfinished-save`: the job ends with a save that was begun and never committed, or that failed unheard."""
+"""`unfinished-save`: the job ends with a save that was begun and never committed, or that failed unheard.
 
+It is a warning where a save that the job provides for is never begun.
+"""
+
+import dataclasses
 import functools
 from collections.abc import Iterable
 
-from deskpod.analysis import Check, Fault, Finding, History, Kind, failures, places
+from deskpod.analysis import Check, Fault, Finding, History, Kind, Stack, failures, places
 from deskpod.findings import Location
-from deskpod.record.events import Event, Exited, HandlersDone, Met, Raised, SaveEnded, SaveLeft
+from deskpod.record.events import Drilled, Event, Exited, HandlersDone, Met, Raised, SaveDeclined, SaveEnded, SaveLeft
 
 KIND = Kind(
     "unfinished-save",
@@ -21,7 +25,7 @@ _MOST_SAVES = 64
 class SaveCheck(Check):
     """A save that the script has left is lost once it has failed, or its host has finished without it."""
 
-    reads = (SaveLeft, SaveEnded, Met, HandlersDone, Exited)
+    reads = (SaveLeft, SaveEnded, SaveDeclined, Drilled, Met, HandlersDone, Exited)
     needs_launches = False
 
     def start(self, run: History) -> None:
@@ -29,6 +33,8 @@ class SaveCheck(Check):
         self._errors: dict[str, dict[int, str]] = {}
         self._committed: set[str] = set()
         self._finished: set[int] = set()
+        self._declined: dict[int, SaveDeclined] = {}
+        self._lost_handlers: dict[int, Stack] = {}
 
     def observe(self, host: int, event: Event) -> None:
         match event:
@@ -38,10 +44,17 @@ class SaveCheck(Check):
                 self._committed.add(path)
             case SaveEnded():
                 self._errors.setdefault(event.path, {})[host] = event.error
+            case Drilled() if event.lost_handler:
+                self._lost_handlers[host] = self.run.hosts[host].stack(event.lost_handler)
+            case SaveDeclined():
+                self._declined.setdefault(host, event)
             case Met("finish") | HandlersDone() | Exited(status=0):
                 self._finished.add(host)
 
     def faults(self, now: float, final: bool) -> Iterable[Fault]:
+        manifest = self.run.manifest
+        if final and manifest.preempted and manifest.ending == "drilled" and not manifest.killed:
+            self._finished = set(self.run.everyone)  # each has left within the notice, in whatever way
         # A save cannot end while another host has failed or hangs elsewhere, and that is then the fault.
         ends = {host for saves in self._left.values() for host in saves} | self._finished
         if ends != self.run.everyone or any(isinstance(h.failure, Raised) for h in self.run.hosts.values()):
@@ -51,6 +64,35 @@ class SaveCheck(Check):
             if has_failed or (path not in self._committed and saves.keys() <= self._finished):
                 began = min(save.time for save in saves.values())
                 yield Fault(began, functools.partial(self._explain, path), functools.partial(self._dismiss, path))
+
+    def warnings(self) -> Iterable[Finding]:
+        findings = [self._of_handler()] if self._lost_handlers else []
+        findings += [self._of_interval()] if self._declined else []
+        return [dataclasses.replace(finding, severity="warning") for finding in findings]
+
+    def _of_handler(self) -> Finding:
+        stacks = self._lost_handlers
+        return KIND.finding(
+            self.run,
+            stacks,
+            "the job's handler for SIGTERM does not hear the notice",
+            places.at(self.run, stacks[min(stacks)], stacks, "this never runs"),
+            explanation="jax.distributed.initialize() has put a handler of JAX's in its place.",
+            fix="call signal.signal after initialize(), or ask multihost_utils.reached_preemption_sync_point(step)",
+        )
+
+    def _of_interval(self) -> Finding:
+        run, first = self.run, self._declined[min(self._declined)]
+        stacks = {host: run.hosts[host].stack(event.stack) for host, event in self._declined.items()}
+        return KIND.finding(
+            run,
+            stacks,
+            f"Orbax declines the saves of steps {first.steps[0]} and {first.steps[1]}, and will decline all later ones",
+            places.with_callers(run, stacks[min(stacks)], stacks, "the manager says no here"),
+            explanation=f"It saves only at multiples of its save_interval_steps, {first.interval}, and the job asks "
+            "between those. Nothing tells of that but a result of False.",
+            fix="let one of the two choose the steps: call save() at every step, or give it force=True",
+        )
 
     def _dismiss(self, path: str) -> None:
         del self._left[path]

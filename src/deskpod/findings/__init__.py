@@ -121,6 +121,9 @@ class Progress:
 
     read: list[str] = field(default_factory=list)
     looked_for: list[str] = field(default_factory=list)
+    guards: dict[str, "Guard"] = field(default_factory=dict)
+    """For the first paths that were missing when an `if` asked for them."""
+
     listings: dict[str, Location] = field(default_factory=dict)
     """For the pattern of each listing, its line."""
 
@@ -151,6 +154,15 @@ class Progress:
 
     is_unseeded: bool = False
     """Whether the job's source draws from an unseeded generator, so that no two runs of it are alike."""
+
+
+@dataclass
+class Guard:
+    """A look for a path, and the lines whose running it decides."""
+
+    look: Location
+    file: str
+    lines: tuple[int, int]
 
 
 @dataclass

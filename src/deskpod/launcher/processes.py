@@ -297,8 +297,11 @@ class Hosts:
         """As far as this system tells."""
         return not system.offers("proc") or self.all_are_asleep()
 
+    def has_open(self, path: str) -> bool:
+        return sessions.have_open(self._sessions, path)
+
     def send_signal(self, rank: int, number: int) -> None:
-        """To every process of the host's, as a scheduler does."""
+        """To every process of the host's."""
         with contextlib.suppress(OSError, KeyError):
             os.killpg(self._pids[rank], number)
 

@@ -40,6 +40,14 @@ def all_are_asleep(sessions: set[int]) -> bool:
         return False
 
 
+def have_open(sessions: set[int], path: str) -> bool:
+    for pid in (pid for pid in psutil.pids() if is_in(pid, sessions)):
+        with contextlib.suppress(psutil.Error):
+            if any(file.path == path for file in psutil.Process(pid).open_files()):
+                return True
+    return False
+
+
 def _members(token: str, sessions: set[int]) -> set[psutil.Process]:
     found: set[psutil.Process] = set()
     for process in psutil.process_iter():

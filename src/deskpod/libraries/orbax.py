@@ -5,6 +5,7 @@ It writes from native code, which a dry run's overlay cannot divert.
 
 import contextlib
 import importlib
+import numbers
 import os
 import sys
 import threading
@@ -17,11 +18,14 @@ from deskpod.hooking.patching import Around, Function, observe
 from deskpod.libraries.epath import SKIPS_OBJECT_STORES
 from deskpod.libraries.open_saves import OpenSaves
 from deskpod.libraries.table import Dry, Host, Witness, in_hosts, proves
-from deskpod.record.events import NotChecked, SaveBegun, SaveEnded, SaveLeft
+from deskpod.record.events import NotChecked, SaveBegun, SaveDeclined, SaveEnded, SaveLeft
 from deskpod.record.own_faults import as_the_job
 
 _ORBAX = "orbax.checkpoint"
 _CHECKPOINTER = f"{_ORBAX}._src.checkpointers.checkpointer"
+
+_DECLINED = "_deskpod_declined"  # an attribute of managers: the latest step, unless that was saved
+_POLICIES = ("save_decision_policy", "should_save_fn", "save_on_steps", "read_only")  # beside the interval
 
 _ASYNC = f"{_ORBAX}._src.checkpointers.async_checkpointer"
 _V1_SAVE = f"{_ORBAX}.experimental.v1._src.saving.execution:save_checkpointables_impl"
@@ -52,6 +56,15 @@ COMMITS = Hook(
         "commit": Target(f"{_ASYNC}:_background_wait_for_commit_futures", "directory", may_lack="name"),
         "v1": Target(_V1_SAVE, "path", may_lack="module"),
     },
+    library=_ORBAX,
+)
+DECLINES = Hook(
+    "orbax-declines",
+    "observer",
+    "detail",
+    lost="whether a manager's interval lets the job's saves through",
+    proof="ask a manager for saves between its own steps, and hear that",
+    targets={"save": Target(f"{_ORBAX}.checkpoint_manager:CheckpointManager.save", "self step")},
     library=_ORBAX,
 )
 MANAGER = _in_dry_runs(
@@ -121,6 +134,24 @@ def hear_commits(host: Host) -> None:
             saves.begun(str(path))
             # Asking with `exception()` would count as the job's having heard of it.
             future.add_done_callback(lambda done: saves.ended(str(path), done._exception))
+
+
+@in_hosts(DECLINES)
+def hear_declines(host: Host) -> None:
+    """Two steps in a row that are declined, and whole intervals apart, show that all later ones will be."""
+
+    @observe(DECLINES, "save")
+    def asked(manager: Any, step: Any) -> Around:
+        is_saved, error = yield
+        options = manager._options
+        if error or not isinstance(step, numbers.Integral) or any(getattr(options, name, None) for name in _POLICIES):
+            return
+        step, interval, earlier = int(step), options.save_interval_steps, vars(manager).get(_DECLINED)
+        vars(manager)[_DECLINED] = None if is_saved else step
+        if is_saved or earlier is None or step <= earlier or interval < 2:
+            return
+        if (step - earlier) % interval == 0 and step % interval != 0:
+            host.recorder.write(SaveDeclined([earlier, step], interval, host.recorder.stack()))
 
 
 def _skip(host: Host, dry: Dry, directory: Any) -> None:
@@ -199,6 +230,16 @@ def prove_commits(witness: Witness) -> None:
         _save_with("AsyncCheckpointer", "second")
         witness.expect_one(SaveLeft)
         witness.expect_one(SaveEnded)
+
+
+@proves(DECLINES)
+def prove_declines(witness: Witness) -> None:
+    orbax = importlib.import_module(_ORBAX)
+    options = orbax.CheckpointManagerOptions(save_interval_steps=2)
+    with orbax.CheckpointManager(os.path.abspath("steps"), options=options) as manager:
+        for step in (1, 3, 5):
+            manager.save(step, args=orbax.args.JsonSave({"step": step}))
+    witness.expect_one(SaveDeclined)
 
 
 @proves(MANAGER)

@@ -123,6 +123,7 @@ class _Judge:
         for launch in launches:
             by_site.setdefault(launch.site, []).append(launch)
         sites = sorted(by_site.values(), key=len, reverse=True)  # the step before the set-up, if time runs out
+        kept = {launch.trace for launch in launches if launch.has_arrays}
         yield from state.first_nan(launches, sites, self._traces, self.replay)
         for own in sites:
             traced = self._traces[own[0].trace]
@@ -133,7 +134,8 @@ class _Judge:
                 parted = list(state.parted_copies(own, traced, self.replay))
             yield from parted
             if all(each.kind == HELD_BACK for each in parted):
-                yield from self._replays(own)
+                # A large program's arrays are kept at the first line that launches it, and it is replayed there.
+                yield from self._replays([each for each in own if each.has_arrays or each.trace not in kept])
 
     def leave_out(self, launches: list[Launch]) -> None:
         """Notes the launches that the first host has no whole view of, unless it has replayed its own of that line."""

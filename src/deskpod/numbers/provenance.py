@@ -164,9 +164,20 @@ def _chosen_rows(equation: Any, inputs: list[Value]) -> tuple[Value, list[np.nda
     return (inputs[1], [part[..., axes.index(0)] for part in inputs[1].parts]) if 0 in axes else None
 
 
+def _is_symmetric(array: np.ndarray) -> bool:
+    """As a curvature's inverse is, and no batch."""
+    if array.ndim < 2 or array.shape[-1] != array.shape[-2] or array.shape[-1] < 2:
+        return False
+    matrix = np.asarray(array, np.complex128)
+    return bool(np.abs(matrix - matrix.swapaxes(-1, -2).conj()).max() <= 0.01 * np.abs(matrix).max())
+
+
 def _stays_an_update(operation: Operation, inputs: list[Value], result: Value) -> bool:
     if operation.name in ("dot_general", "conv_general_dilated"):  # an optimiser may multiply its gradients
-        return all(note_of(each).is_update for each in inputs)
+        updates = [each.parts[0] for each in inputs if note_of(each).is_update]
+        others = [each.parts[0] for each in inputs if not note_of(each).is_update]
+        is_preconditioned = len(updates) == 1 and updates[0].size == result.parts[0].size and _is_symmetric(others[0])
+        return not others or is_preconditioned
     return any(note_of(each).is_update and each.parts[0].size == result.parts[0].size for each in inputs)
 
 
@@ -196,6 +207,8 @@ class Provenance(Interpreter):
         self.may_overflow = False
         self.behind_gradients = 0  # a bit for each input that a backward pass depends on
         self._parted_updates: dict[int, Operation] = {}
+        self.beside_equal_updates: dict[int, int] = {}
+        """For an operation that parts a gradient which was equal, the inputs behind its operand that differs."""
 
     def entering(self, number: int, array: np.ndarray) -> Value:
         return Value([array], Note(1 << number, non_finite=None if is_finite(array) else number))
@@ -317,6 +330,10 @@ class Provenance(Interpreter):
             return note.parted
         if note.is_update and not operation.is_backward:  # the rest of the optimiser only passes that on
             self._parted_updates[id(operation)] = operation
+            if all(_is_uniform(each) for each in inputs if note_of(each).is_update):
+                self.beside_equal_updates[id(operation)] = functools.reduce(
+                    operator.or_, (note_of(each).inputs for each in inputs if not _is_uniform(each)), 0
+                )
         return operation
 
     def _draw(self, operation: Operation, inputs: list[Value], value: Value, lanes: list[Lane]) -> Draw | None:

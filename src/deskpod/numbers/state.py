@@ -195,13 +195,12 @@ def parted_pmap_state(
                 yield Found(HELD_BACK, first, traced.input_names[position], facts={"what": what})
                 return
             places = [(note.parted, "the copies part here")] if note.parted and not began_apart else []
-            yield Found(
-                "replica-mismatch",
-                apart[0],
-                traced.input_names[position],
-                places,
-                {"pmap": "hosts" if began_apart else "devices"},
-            )
+            facts = {"pmap": "hosts" if began_apart else "devices"}
+            if (behind := again.provenance.beside_equal_updates.get(id(note.parted))) is not None:
+                inputs = enumerate(again.launch.inputs)
+                own = [traced.input_names[n] for n, leaf in inputs if behind >> n & 1 and len(_rows(leaf)) > 1]
+                facts["own"] = ", ".join(f"`{name}`" for name in own[:3]) or "a value"
+            yield Found("replica-mismatch", apart[0], traced.input_names[position], places, facts)
             return
 
 

@@ -630,6 +630,14 @@ class SaveLeft(Event, tag="save-left"):
     """Where a daemon thread was, which Python then stopped."""
 
 
+class SaveDeclined(Event, tag="save-declined"):
+    """A checkpoint manager has declined the job's latest two steps, and by its interval will decline all later ones."""
+
+    steps: list[int]
+    interval: int
+    stack: int
+
+
 class SaveEnded(Event, tag="save-ended"):
     """A save that was left has ended after all, in success unless there is an `error`."""
 
@@ -650,6 +658,10 @@ class Drilled(Event, tag="drill"):
     stack: int
     then: Literal["", "survive", "overtime"] = ""
     """After a kill, the other hosts of a recoverable job go on. In overtime all do, and write nothing."""
+
+    pid: int = 0
+    lost_handler: int = NO_STACK
+    """Where the job's own handler for SIGTERM is defined, if JAX has put its own in that one's place."""
 
 
 class KernelRaced(Event, tag="kernel-race"):

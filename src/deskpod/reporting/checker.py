@@ -12,7 +12,7 @@ from deskpod.checks import host_exception, stall
 from deskpod.findings import Finding, Report, RunFacts
 from deskpod.findings.page_data import Overview
 from deskpod.findings.silence import Rule
-from deskpod.record.events import EVENT_TYPES, Event
+from deskpod.record.events import EVENT_TYPES, Event, FileUsed
 from deskpod.record.layout import ScratchFolder
 from deskpod.record.manifest import Manifest
 from deskpod.record.own_faults import own_fault
@@ -66,6 +66,8 @@ class Checker:
             self.run.observe(host, own)
             for reader in self._readers[type(own)]:
                 reader.observe(host, own)
+        elif isinstance(event, FileUsed) and self._progress.hears_survivors:  # who may still save
+            self._progress.observe(host, event)
 
     def has_fault(self, now: float) -> bool:
         """Whether the job can no longer pass. Asking also lets the checks drop what they have compared."""

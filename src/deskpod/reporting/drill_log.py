@@ -22,7 +22,7 @@ from deskpod.findings.silence import Rule
 from deskpod.record.drills import Drill
 from deskpod.record.events import NAMELESS, BarrierEntered, Drilled, Event, FileUsed, Launched, StateSeen
 from deskpod.reporting import failed_restart
-from deskpod.reporting.not_checked import UNFINISHED, WITHOUT_COMPILE
+from deskpod.reporting.not_checked import NO_REPLAY, UNFINISHED, WITHOUT_COMPILE
 
 _VALUES = "whether the job resumed with the right values (add --numbers)"
 _FUNCTIONS_NAMED = 5
@@ -106,9 +106,11 @@ class ProgressLog(EventReader):
     """Counts host 0's launches, and notes how many a path's writer had made when it was saved."""
 
     def start(self, run: History) -> None:
-        self.reads = (
-            (Launched, BarrierEntered, FileUsed, StateSeen) if run.manifest.restarts or run.manifest.is_restart else ()
-        )
+        is_needed = run.manifest.restarts or run.manifest.is_restart
+        self.reads = (Launched, BarrierEntered, FileUsed, StateSeen, Drilled) if is_needed else ()
+        self.hears_survivors = False
+        """Whether their writes after the kill are real, as they are not in overtime."""
+
         self.progress = Progress(run.manifest.began) if self.reads else None
         for drill in run.manifest.drills:
             if self.progress and drill.action != "delay":
@@ -125,6 +127,8 @@ class ProgressLog(EventReader):
         progress, program = self.progress, self.run.hosts[host].programs.get(getattr(event, "program", 0))
         if isinstance(event, StateSeen):
             self._add_state(progress, host, event)
+        elif isinstance(event, Drilled):
+            self.hears_survivors = not event.then
         elif isinstance(event, FileUsed):
             self._note_use(progress, host, event)
             if event.how == "read" and len(progress.read) < _MOST_PATHS:
@@ -141,6 +145,10 @@ class ProgressLog(EventReader):
                 # A thread saves what the main thread handed it, at the barrier with which such a save begins.
                 own = progress.launches | self._launches[host]  # host 0's events may be read sooner or later
                 now = self._at_barrier if event.background and self._at_barrier is not None else own
+                if (
+                    progress.killed_at and now.get(progress.named, 0) >= progress.killed_at
+                ):  # which never came to an end
+                    now = now | {progress.named: progress.killed_at - 1}
                 path = self._name(event.path)
                 self._begun[path] = self._begun.pop(self._name(event.source), dict(now))
                 if event.how != "make":
@@ -162,6 +170,9 @@ class ProgressLog(EventReader):
         run, path = self.run, places.short_path(self.run, re.sub(r"^host-\d+/", "", self._name(event.path)))
         if event.how in ("read", "look"):
             progress.last_used[host] = path
+            is_new_look = event.how == "look" and path not in progress.guards and len(progress.guards) < _MOST_PATHS
+            if is_new_look and (guard := resumed_state.guard(run, run.hosts[host].stack(event.stack))):
+                progress.guards[path] = guard
             if event.how == "read" and (path in progress.readers or len(progress.readers) < _MOST_PATHS):
                 progress.readers[path] = sorted({*progress.readers.get(path, ()), host})
         elif event.how in ("make", "write", "publish"):
@@ -240,6 +251,9 @@ def _resumption(
     if has_failed and function not in after.launches:
         yield f"it did not resume: the restart failed before it had launched `{function}`"
         return
+    if function not in after.launches:
+        yield f"the restart never launched `{function}`: the job had finished, or takes itself for finished"
+        return
     if steps and not any(steps.values()):
         yield f"it did not resume: it began from the first step, and so lost all {made} launches of `{function}`"
         return
@@ -274,6 +288,14 @@ def _resumption(
         )
 
 
+def _without_a_step(after: Report, step: str) -> resume_differs.Outcome:
+    """It takes the place of what the restart's own report has made of that."""
+    what = f"resuming `{step}`: the restart never launched it. If the job had finished, stop it earlier"
+    after.problems = [problem for problem in after.problems if NO_REPLAY not in problem]
+    after.not_checked = [each for each in after.not_checked if each != NO_REPLAY]
+    return resume_differs.Outcome([], [what], [what], {})
+
+
 def after_restart(before: Report, after: Report, directory: str, ignore: list[str]) -> Report:
     """Joins the report of a run that a drill ended with that of its restart, which may be on another pod."""
     repeated = {(finding.kind, first_place(finding)) for finding in after.findings}
@@ -292,6 +314,8 @@ def after_restart(before: Report, after: Report, directory: str, ignore: list[st
             failed_restart.explain(before, after)
         else:
             outcome.findings.extend(resume_differs.older_checkpoint(before.progress, after.progress, step))
+        if step and step not in after.progress.launches and not has_failed:
+            outcome = _without_a_step(after, step)
         failed_restart.explain_equal_rows(before, after)
         resumed.append(f"the whole drill took {seconds:.1f} s")
     differences, unchecked, unmet, _ = outcome

@@ -16,6 +16,7 @@ from deskpod.record.events import Event
 from deskpod.record.manifest import Manifest
 
 _PLAIN_EXCEPTIONS = ("Exception", "RuntimeError", "InterruptedError")
+_OUTLASTS_A_KILL = (events.StateSeen, events.StackDefined, events.SourceSaved)
 _CRASHES = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE)
 
 
@@ -28,7 +29,7 @@ class EventFilter:
 
     def as_the_jobs_own(self, event: Event) -> Event | None:
         manifest = self._manifest
-        if manifest.killed and event.time > manifest.killed and not isinstance(event, events.StateSeen):
+        if manifest.killed and event.time > manifest.killed and not isinstance(event, _OUTLASTS_A_KILL):
             return None
         if manifest.preempted and event.time > manifest.preempted and _is_leaving(event):
             return None

@@ -11,6 +11,7 @@ from deskpod.support.hostsets import name_hosts
 
 _OF_A_FAILURE = ("host-exception", "unshared-disk", "file-race")
 _CUT_SHORT = re.compile(r"raised (JSONDecodeError|EOFError|BadZipFile|UnpicklingError)\b(?!: Extra data)")
+_OF_NOTHING = re.compile(r"raised (FileNotFound|Index|Assertion)Error|empty|NoneType|(?i:no (checkpoint|step))")
 _DUPLICATES = "duplicate-data"
 _ANY_LAYOUT = (
     "save whole arrays and global counts, which any number of hosts can read, as Orbax does for a sharded jax.Array. "
@@ -47,6 +48,34 @@ def explain(before: Report, after: Report) -> None:
         _add(finding, first, next(iter(used), ""), before.run.hosts, after.run.hosts)
         if finding.fix == _ONLY_WHOLE:
             _add_index(finding, first, second)
+        if not is_resized and _has_found_nothing(finding, first, second):
+            _add_folder(finding, first, second)
+
+
+def _has_found_nothing(finding: Finding, first: Progress, second: Progress) -> bool:
+    """Whether the restart has failed for lack of a checkpoint, and not on one that it has read."""
+    trained = [path for path, launches in first.saved.items() if any(launches.values())]
+    has_read = any(f"{each}/".startswith(f"{path}/") for path in trained for each in second.read)
+    has_searched = bool(second.listings) or not trained
+    return (
+        finding.kind == "host-exception" and bool(_OF_NOTHING.search(finding.summary)) and has_searched and not has_read
+    )
+
+
+def _add_folder(finding: Finding, first: Progress, second: Progress) -> None:
+    """A test that the first run's folder has passed, and that has led to the failure."""
+    for folder, guard in first.guards.items():
+        is_a_folder = any(path.startswith(f"{folder}/") for path in first.written) or (
+            folder in first.written and not any(f"/{path}".endswith(f"/{folder}") for path in first.saved)
+        )
+        start, end = guard.lines
+        leads_there = any(each.file == guard.file and start < each.line <= end for each in finding.locations)
+        if is_a_folder and leads_there and folder not in second.guards:
+            look = replace(guard.look, note=f"this finds {folder}, which the first run has made")
+            finding.locations = places.distinct([*finding.locations[:1], look, *finding.locations[1:]])[:MOST_LOCATIONS]
+            finding.explanation = f"A folder exists before a checkpoint in it is whole. {finding.explanation}".strip()
+            finding.fix = f"let line {look.line} ask for a whole checkpoint, and not for its folder"
+            return
 
 
 def _add_index(finding: Finding, first: Progress, second: Progress) -> None:

@@ -3,11 +3,15 @@
 It makes a delay itself. For a kill or a preemption it waits for `launcher.fault_injection`.
 """
 
+import ctypes
 import linecache
+import os
 import re
+import signal
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from types import CodeType
 from typing import Any
 
 from deskpod.jaxapi import cluster, host_values
@@ -15,7 +19,7 @@ from deskpod.jaxapi.observe import launches
 from deskpod.jaxapi.observe.launches import Program
 from deskpod.record import frames
 from deskpod.record.drills import Drill
-from deskpod.record.events import NAMELESS, Drilled
+from deskpod.record.events import NAMELESS, NO_STACK, Drilled
 from deskpod.record.own_faults import as_the_job
 from deskpod.record.recorder import Recorder
 from deskpod.standin.host_spec import HostSpec, own_spec
@@ -32,6 +36,17 @@ def _name_at_the_call(names: Iterable[str]) -> str:
     text = linecache.getline(call.file, call.line).encode()[call.column :].decode(errors="replace")
     before = r"([\w.]+\.)?" if call.end_line else r".*\b"  # Python 3.10 gives no columns
     return next((name for name in names if name and re.match(rf"{before}{re.escape(name)}\(", text)), "")
+
+
+def _replaced_handler() -> CodeType | None:
+    """The user's handler for SIGTERM, if Python takes it to be in place and the system has jaxlib's."""
+    code = getattr(signal.getsignal(signal.SIGTERM), "__code__", None)
+    if code is None or frames.origin_of(code.co_filename) != "user":
+        return None
+    in_place = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))(signal.SIGTERM)
+    about = (ctypes.c_char_p * 4)()  # a Dl_info, which begins with the library's path
+    ctypes.CDLL(None).dladdr(ctypes.c_void_p(in_place), about)
+    return code if b"/jaxlib/" in (about[0] or b"") else None
 
 
 class _Counter(launches.Listener):
@@ -55,13 +70,15 @@ class _Counter(launches.Listener):
             self._overtime.before_launch()
 
     def _strike(self, index: int, drill: Drill) -> None:
-        spec, event = own_spec(), Drilled(index, self._recorder.stack())
+        spec, event = own_spec(), Drilled(index, self._recorder.stack(), pid=os.getpid())
         if drill.action == "kill" and self._overtime:
             event.then = "overtime"
         elif drill.action == "kill" and spec.host_to_outlive and cluster.is_recoverable():
             event.then = "survive"
             with as_the_job():  # Gloo would leave some hosts inside an earlier collective for ever
                 host_values.wait_for_any(self._last_outputs)
+        elif drill.action == "preempt" and (code := _replaced_handler()):
+            event.lost_handler = self._recorder.extend(NO_STACK, code.co_filename, code.co_firstlineno)
         self._recorder.write(event)
         if drill.action == "delay":
             time.sleep(drill.seconds)

@@ -8,9 +8,12 @@ import atexit
 import contextlib
 import fcntl
 import os
+import re
 import stat
 import sys
+import threading
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 from deskpod.record import frames
@@ -22,6 +25,12 @@ from deskpod.support.unnoticed import open_file, time
 _MOST_LAUNCHES = 200
 _OF_THE_RECORD = ("host-", "blobs/", "programs/")  # the job may keep its own files beside those
 _WRITING = os.O_WRONLY | os.O_RDWR
+# These write from native code, which no audit event tells of.
+_NATIVE_WRITERS = (
+    *("tensorstore", "jax.experimental.array_serialization", "safetensors", "h5py", "netCDF4", "pyarrow"),
+    *("array_record", "torch.serialization", "tensorflow.python.lib.io", "tensorflow.python.checkpoint"),
+)
+_MAY_WRITE = re.compile(r"save|write|serialize|open$|create|delete|remove|rename|make_fid", re.IGNORECASE)
 _CHANGES = frozenset(
     [
         *("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.link", "os.symlink", "os.truncate", "shutil.rmtree"),
@@ -58,6 +67,8 @@ class Overtime:
             self._is_on = True
             atexit.register(self._stop)  # the last in, and so before the job's own handlers
             self._divert_open_files()
+            getattr(threading, "setprofile_all_threads", threading.setprofile)(self._hear_call)  # from Python 3.12
+            sys.setprofile(self._hear_call)
             if self._has_mapped_files() or _has_helpers():
                 self._stop()
         return self._is_on
@@ -73,6 +84,16 @@ class Overtime:
     def _hear(self, event: str, args: tuple[Any, ...]) -> None:
         is_change = event in _CHANGES or (event == "open" and args[2] & _WRITING and not isinstance(args[0], int))
         if is_change and not self._is_own(args[0] if args else "") and self.has_begun():
+            self._stop()
+
+    def _hear_call(self, frame: FrameType, event: str, native: Any) -> None:
+        if event == "call":
+            module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+        elif event == "c_call":
+            module, name = getattr(native, "__module__", ""), getattr(native, "__name__", "")
+        else:
+            return
+        if isinstance(module, str) and module.startswith(_NATIVE_WRITERS) and _MAY_WRITE.search(name):
             self._stop()
 
     def _is_own(self, path: object) -> bool:
