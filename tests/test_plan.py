@@ -10,6 +10,7 @@ from harness import needs_jax
 import deskpod
 from deskpod.findings import CompiledProgram
 from deskpod.findings.plans import Candidate
+from deskpod.planning import _refuse_copies
 from deskpod.planning.request import Request
 from deskpod.planning.search import RangeSearch
 from deskpod.record.costs import MemoryUse
@@ -56,7 +57,9 @@ def test_search_ends_where_memory_is_uneven_or_held_at_the_limit(seed):
 @quick
 def test_search_keeps_to_its_range_and_to_what_the_job_takes():
     assert searched(range(1, 9), lambda n: 100 * n, lambda n: 100 * n) == {1: "fits", 8: "fits"}
-    assert searched(range(4, 9), lambda n: LIMIT + n) == {4: "out-of-memory"}
+    assert searched(range(4, 9), lambda n: LIMIT + n) == {4: "out-of-memory", 8: "out-of-memory"}
+    assert searched(range(1, 9), lambda n: 4 * LIMIT // n) == {1: "out-of-memory", 8: "fits"}
+    assert searched(range(300, 330), lambda n: n, takes=lambda n: n % 24 == 0)[312] == "fits"
     assert len(searched(range(1, 999), lambda n: n, takes=lambda n: False)) == 8
 
 
@@ -191,3 +194,37 @@ def test_interrupted_plan_gives_what_is_known(workspace):
     outcome = workspace.finish(process)
     assert (outcome.status, outcome.report["best"]) == (130, None)
     assert [row["status"] for row in outcome.report["candidates"]] == ["out-of-memory", "skipped"]
+
+
+SPLIT_JOB = """
+    import sys, jax, jax.numpy as jnp
+    jax.distributed.initialize()
+    make = jax.jit(lambda: jnp.ones((1024, 1024)))
+    @jax.jit
+    def gradient(w, x, keys):
+        return jax.grad(lambda w: jnp.tanh(x @ w).sum() * jax.random.uniform(keys[0]))(w)
+    @jax.jit
+    def update(w, g):
+        return w - g @ g.T @ g
+    w, x, keys = make(), jnp.ones((64, 1024)), jax.random.split(jax.random.PRNGKey(0), 8)
+    for _ in range(int(sys.argv[1])):
+        w = update(w, gradient(w, x, keys))
+"""
+
+
+@gpu
+def test_only_a_step_that_has_run_is_ranked_and_its_update_counts(workspace, monkeypatch):
+    needs_jax("0.10")
+    monkeypatch.chdir(workspace.path)
+    plan = deskpod.plan(workspace.write("job.py", SPLIT_JOB), pod="h100-1", tries={"n": [0, 9]}, args=["{n}"])
+    ran, idle = plan.candidates
+    assert (ran.name, ran.items, idle.status) == ("h100-1 n=9", 64 * 1024, "failed"), plan
+    assert ran.seconds > ran.program.estimate.seconds and "`gradient` with `update`" in repr(plan.notes)
+
+
+@quick
+def test_same_programs_are_not_ranked_by_the_items_that_were_asked_for():
+    program = CompiledProgram("step", None, None, "ok", 1, LIMIT, 0, {})
+    rows = [Candidate("h100-8", {"n": str(n)}, "fits", seconds=1, items=n, program=program) for n in (64, 8, 8)]
+    _refuse_copies(rows)
+    assert [row.status for row in rows] == ["failed", "fits", "fits"] and "those of n=8" in rows[0].why

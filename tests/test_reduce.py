@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import wait_until
+from harness import needs_jax, wait_until
 from packaging.version import Version
 
 from deskpod.cli import main
@@ -200,6 +200,7 @@ def test_old_hlo_keeps_its_shardings(tmp_path):
         ("reduce p --out o", FINE.replace("main", "other"), "no function called main"),
         ("reduce p --out o", '// deskpod: {"devices": "all"}\n' + FINE, "are damaged"),
         ("reduce p --out o", FINE.replace("return %x", CUSTOM_CALL), "only its own job registers"),
+        ("reduce p --out o", "HloModule m, is_scheduled=true\n", "is a compiler's result"),
         ("reduce q --out o", FINE, "no such file"),
         ("reduce . --out o", FINE, "neither a run's record nor"),
         ("reduce p --out .", FINE, "holds files that deskpod did not write"),
@@ -296,3 +297,14 @@ def test_old_release_with_its_own_libtpu(workspace, monkeypatch):
     assert "multiple host send/recv" in outcome.report["error"]
     assert "it fails the same way" in " ".join((outcome.stdout + outcome.stderr).split())
     assert "libtpu==0.0.2" in (workspace.path / "out/ISSUE.md").read_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("program", "status"), [(FINE, 0), (FINE.replace("return %x", CUSTOM_CALL), 2)], ids=["plain", "kernel"]
+)
+def test_kernel_that_was_not_compiled_is_no_pass(workspace, program, status):
+    needs_jax("0.10")
+    workspace.write("program.mlir", program)
+    outcome = workspace.deskpod("reduce", "program.mlir", "--pod", "h100-1", "--out", "out")
+    assert (outcome.status, "mine" in outcome.stderr) == (status, bool(status)), outcome.stderr

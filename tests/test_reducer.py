@@ -44,7 +44,9 @@ def programs(draw):
                 operation.operands = operands[:1]
                 operation.regions = [body(0, values, callees, 0, "stablehlo.return") for _ in range(2)]
             else:
-                operation.attributes = {"mhlo.frontend_attributes": '{orchid_key = "orchid, \\22}"}'}
+                operation.attributes = {
+                    "mhlo.frontend_attributes": '{orchid_key = "orchid, \\22}", a = [{orchid_in = true}]}'
+                }
             block.operations.append(operation)
             values += operation.results
         block.operations.append(Operation(end, [values[-1]]))

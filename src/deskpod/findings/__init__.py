@@ -101,6 +101,8 @@ class CompiledProgram:
     opaque_calls: list[str] = field(default_factory=list)
     time: list[TimeUse] = field(default_factory=list)
     has_gradient: bool = field(default=False, metadata=PRIVATE)
+    is_repeated: bool = field(default=False, metadata=PRIVATE)  # as far as a dry run has seen
+    has_unknown_trips: bool = field(default=False, metadata=PRIVATE)
     is_bounded: bool = field(default=False, metadata=PRIVATE)  # it only makes arrays, and was not compiled
     margin_bytes: int = field(default=0, metadata=PRIVATE)  # by which its figure may be off
     arguments: list[Port] = field(default_factory=list, repr=False, metadata=PRIVATE)

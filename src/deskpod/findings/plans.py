@@ -39,6 +39,7 @@ class Candidate:
     program: CompiledProgram | None = field(
         default=None, repr=False, metadata=PRIVATE
     )  # the step, or what is too large
+    updates: list[CompiledProgram] = field(default_factory=list, repr=False, metadata=PRIVATE)  # timed with the step
     sources: dict[str, list[str]] = field(default_factory=dict, repr=False, metadata=PRIVATE)
 
     @property

@@ -168,6 +168,7 @@ def _compile(
             return Outcome("unavailable", f"deskpod cannot drive this JAX: {error!r}")
         return Outcome("error", str(error), time.perf_counter() - began)
     outcome = Outcome("ok", seconds=time.perf_counter() - began, inspected=partitioners.inspected)
+    outcome.opaque_calls = sorted(kernels.names.values())
     if compiled_text:
         try:
             _describe(executable, devices[0].platform, outcome, Path(compiled_text), kernels.names)

@@ -81,9 +81,28 @@ def make_plan(request: Request, progress: Progress) -> Plan:
             if interruptions.happened:
                 runs.stop()
         rows = [row for future in futures for row in future.result()]
+    _refuse_copies(rows)
     rows.sort(key=lambda row: (_ORDER.index(row.status), -row.speed))
     fitting = [row for row in rows if row.status == "fits"]
     return Plan(rows, 0 if fitting else None, _notes(fitting), interruptions.happened)
+
+
+def _work(row: Candidate) -> object:
+    assert row.program
+    return row.pod, row.bytes, row.seconds, [port.type for port in row.program.arguments]
+
+
+def _refuse_copies(rows: list[Candidate]) -> None:
+    """The same programs cannot work through more items, whatever `--items` says."""
+    counted = sorted((row for row in rows if row.status == "fits" and row.items), key=lambda row: row.items or 0)
+    firsts: dict[str, Candidate] = {}
+    for row in counted:
+        if (first := firsts.setdefault(repr(_work(row)), row)).items != row.items:
+            row.status, row.is_unchecked = "failed", True
+            row.items_per_second = row.dollars_per_million_items = None
+            row.why = (
+                f"its programs are those of {first.setting}: the job ignores this value, or uses it only as it runs"
+            )
 
 
 def _notes(fitting: list[Candidate]) -> list[str]:
@@ -98,7 +117,12 @@ def _notes(fitting: list[Candidate]) -> list[str]:
     priced = [row for row in fitting if row.dollars_per_million_items]
     if (cheapest := min(priced, key=lambda row: row.dollars_per_million_items or 0, default=best)) is not best:
         notes.append(f"the cheapest for each item is {cheapest.name}")
-    step = f"the step is `{best.program.function}`" if best.program else "the step is not known"
+    if len(fitting) > 1 and len({repr(_work(row)) for row in fitting}) == 1:
+        notes.append("all that fit have the same programs. See that the job reads the values that are tried")
+    if any(row.program and row.program.has_unknown_trips for row in fitting):
+        notes.append("a loop of unknown length counts once, so the times are lower bounds, and may be out of order")
+    names = [f"`{each.function}`" for each in (best.program, *best.updates) if each]
+    step = f"the step is {' with '.join(names)}"
     if len({(row.batch, row.items is None) for row in fitting}) > 1:
         notes.append(f"{step}. Its batch is not the same argument in all rows, which may be out of order: give --items")
     elif best.batch:

@@ -1,6 +1,7 @@
 """Turns the report of a candidate's dry run into its row: whether it fits, how fast it is, and what it costs."""
 
 import math
+import re
 
 from deskpod.findings import CompiledProgram, Report, memory_text
 from deskpod.findings.costs import describe_memory
@@ -11,6 +12,7 @@ from deskpod.record.costs import Port, parameter_of
 
 _LIKELY_ERROR = 0.05  # of the temporary buffer. Further over the limit, a run may still only warn
 _LARGEST_KEY = 4  # elements
+_KEYS = re.compile(r"uint32\[[\d,]+,2\]|key<.*")
 
 
 def needed(program: CompiledProgram) -> int:
@@ -41,6 +43,26 @@ def _step(report: Report, until: str | None) -> CompiledProgram | None:
     return max(chosen, key=lambda each: each.estimate.seconds if each.estimate else 0, default=None)
 
 
+def _only_makes_arrays(program: CompiledProgram) -> bool:
+    """As a model's initialisation does, which is all that is left of a job whose loop never runs."""
+    given, made = (sum(port.bytes for port in ports) for ports in (program.arguments, program.results))
+    return not (program.has_gradient or program.is_repeated) and given < made / 100
+
+
+def _updates(report: Report, step: CompiledProgram) -> list[CompiledProgram]:
+    """The programs that are launched with the step, and replace its weights: an optimiser's, or an average's."""
+    if not step.has_gradient or not step.results:
+        return []
+    weight = max(step.results, key=_elements).type
+    others = (each for each in report.programs if each.is_repeated and each.estimate and not each.has_gradient)
+    by_name = {each.function: each for each in others}
+    return [
+        each
+        for each in by_name.values()
+        if all(any(port.type == weight for port in ports) for ports in (each.arguments, each.results))
+    ]
+
+
 def _elements(port: Port) -> int:
     return math.prod(sides_of(port.type))
 
@@ -49,7 +71,7 @@ def _batch(step: CompiledProgram) -> Port | None:
     """The largest array of the last parameter that is no state, and whose arrays all have one length."""
     parameters: dict[str, list[Port]] = {}
     for port in step.arguments:
-        if port.name and _elements(port) > _LARGEST_KEY:
+        if port.name and _elements(port) > _LARGEST_KEY and not _KEYS.fullmatch(port.type):
             parameters.setdefault(parameter_of(port.name), []).append(port)
     returned = {port.type for port in step.results}
     alike = [ports for ports in parameters.values() if len({sides_of(port.type)[0] for port in ports}) == 1]
@@ -75,7 +97,8 @@ def row_of(request: Request, setting: Setting, report: Report | str) -> Candidat
         finding.program, finding.fix = None, f"run it by itself, to keep the program:\n{row.command}"
     error = next((finding for finding in report.findings if finding.severity == "error"), None)
     fullest = max(report.programs, key=lambda each: (_is_too_large(each), needed(each)), default=None)
-    step = _step(report, request.job(setting).options.until)
+    until = request.job(setting).options.until
+    step = _step(report, until)
     if fullest and _is_too_large(fullest):
         row.status, row.why, row.program = "out-of-memory", _what_fills(fullest), fullest
     elif error:
@@ -85,24 +108,31 @@ def row_of(request: Request, setting: Setting, report: Report | str) -> Candidat
     elif report.problems or not step or not fullest:
         row.why, row.is_unchecked = next(iter(report.problems), "the job compiles no step"), True
         return row
+    elif _only_makes_arrays(step) and not until:
+        row.why, row.is_unchecked = f"the job launches no step, and ends after `{step.function}`", True
+        return row
     else:
         row.status, row.why, row.program = "fits", _doubt(report), step
+        row.updates = _updates(report, step)
         _add_speed(row, request, setting, step)
     row.bytes, row.limit_bytes = needed(fullest) or None, fullest.limit_bytes
     return row
 
 
 def _add_speed(row: Candidate, request: Request, setting: Setting, step: CompiledProgram) -> None:
-    estimate, pod = step.estimate, request.job(setting).pod
-    assert estimate
-    row.seconds, row.range_seconds, row.share_of_peak = estimate.seconds, estimate.range_seconds, estimate.share_of_peak
+    estimates, pod = [each.estimate for each in (step, *row.updates) if each.estimate], request.job(setting).pod
+    row.seconds = seconds = sum(each.seconds for each in estimates)
+    if estimates[0].range_seconds:
+        least, most = zip(*(each.range_seconds or (each.seconds, each.seconds) for each in estimates), strict=True)
+        row.range_seconds = sum(least), sum(most)
+        row.share_of_peak = sum((each.share_of_peak or 0) * each.seconds for each in estimates) / seconds
     row.items = request.items_of(setting)
     if row.items is None and (batch := _batch(step)):
         row.items, row.batch = _elements(batch), batch.name
-    chip_hours = estimate.seconds / 3600 * pod.machines * pod.devices_per_machine / pod.devices_per_chip
+    chip_hours = seconds / 3600 * pod.machines * pod.devices_per_machine / pod.devices_per_chip
     price = request.prices.get(pod.family)
-    if row.items and estimate.seconds:
-        row.items_per_second = row.items / estimate.seconds
+    if row.items and seconds:
+        row.items_per_second = row.items / seconds
         row.dollars_per_million_items = price * chip_hours / row.items * 1e6 if price else None
     if request.steps:
         row.chip_hours = chip_hours * request.steps

@@ -39,10 +39,16 @@ class RangeSearch:
         between = (value for value in self._values if value > (low or 0) and (high is None or value < high))
         unknown = [value for value in between if value not in self.rows]
         refused, taken = self._with("failed"), self._with("fits") + self._with("out-of-memory")
-        if self._why_stopped() or not unknown:
+        if self._why_stopped():
+            return None
+        if taken == [self._values[0]] and not low:  # memory may fall as the value grows, as with microbatches
+            largest = max(value for value in self._values if value % (taken[0] or 1) == 0)
+            return largest if len(self.rows) == 1 and largest not in self.rows else None
+        if not unknown:
             return None
         if not taken:
-            likely = (self._values[0], self._devices, *(2**power for power in range(2, 30)))
+            multiples = (-(-self._values[0] // each) * each for each in (self._devices, 4 * self._devices))
+            likely = (self._values[0], *multiples, *(2**power for power in range(2, 30)))
             return next((value for value in likely if value in unknown), None)
         # A job most often refuses what its mesh does not divide. This is the finest stride that it may still take.
         common = math.gcd(*taken)
@@ -78,6 +84,8 @@ class RangeSearch:
 
     def why_skipped(self, value: int) -> str:
         low, high = self._edge()
+        if low and value < low and any(each < low for each in self._with("out-of-memory")):
+            return "not tried, since memory falls as this grows. List the values with commas"
         if low and value < low:
             return f"{low} fits too, and is larger"
         if high and value > high:

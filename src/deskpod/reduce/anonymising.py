@@ -78,12 +78,27 @@ def _strings(case: Case) -> list[str]:
     return [word for word in dict.fromkeys(words) if not _PUBLIC_STRING.fullmatch(word)]
 
 
+def _with_keys(text: str, change: Callable[[str], str]) -> str:
+    """An attribute whose keys are changed, however deep its dictionaries and lists go."""
+    if text.startswith("{"):
+        entries = stablehlo.parse_attributes(text[1:-1]).items()
+        return stablehlo.attributes_text({change(key): _with_keys(value, change) for key, value in entries})
+    if text.startswith("[") and "{" in text:
+        return f"[{', '.join(_with_keys(item, change) for item in stablehlo.split_list(text[1:-1]))}]"
+    return text
+
+
 def _keys(case: Case) -> list[str]:
     """Lists the keys of those dictionaries whose keys a program's author may choose."""
-    free = (
-        text for attributes, name in _texts(case) if name in _FREE_FORM and (text := attributes[name]).startswith("{")
-    )
-    keys = (key for text in free for key in stablehlo.parse_attributes(text[1:-1]))
+    keys: list[str] = []
+
+    def note(key: str) -> str:
+        keys.append(key)
+        return key
+
+    for attributes, name in _texts(case):
+        if name in _FREE_FORM:
+            _with_keys(attributes[name], note)
     return [key for key in dict.fromkeys(keys) if not _PUBLIC_KEY.fullmatch(key) and not re.fullmatch(_OURS, key)]
 
 
@@ -168,11 +183,8 @@ def rename(case: Case) -> Iterator[Edit]:
     def rename_key(old: str) -> None:
         new = next(strings)
         for attributes, name in list(_texts(case)):
-            if name in _FREE_FORM and attributes[name].startswith("{"):
-                entries = stablehlo.parse_attributes(attributes[name][1:-1]).items()
-                attributes[name] = stablehlo.attributes_text(
-                    {new if key == old else key: value for key, value in entries}
-                )
+            if name in _FREE_FORM:
+                attributes[name] = _with_keys(attributes[name], lambda key: new if key == old else key)
 
     yield from (functools.partial(rename_symbol, symbol) for symbol in _symbols(case))
     yield from (functools.partial(replace, string) for string in _strings(case))

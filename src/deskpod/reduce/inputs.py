@@ -100,6 +100,10 @@ def read_source(path: Path) -> Source:
     is_hlo = bool(re.search(r"^\s*(HloModule|ENTRY) ", text, re.MULTILINE))
     if not is_hlo and not re.search(r'^\s*(module\b[^\n]*\{|func\.func |"builtin\.module")', text, re.MULTILINE):
         raise DeskpodError(f"{path} is not a program. {_WHAT_IT_READS}.")
+    if is_hlo and re.search(r"^\s*HloModule .*is_scheduled=true", text, re.MULTILINE):
+        raise DeskpodError(
+            f"{path} is a compiler's result. Give its input: `before_optimizations`, or lower().as_text()"
+        )
     try:
         settings, text = split_header(text)
         settings = settings and msgspec.convert(vars(settings), Settings)
@@ -135,6 +139,8 @@ def read_case(source: Source, settings: Settings, oracle: Oracle) -> Case:
         raise DeskpodError(f"JAX {oracle.jax} cannot read {source.path}: {complaint}\n{advice}") from None
     if not case.module.blocks or "@main" not in case.functions:
         raise DeskpodError(f"{source.path} has no function called main")
+    if "jax.uses_shape_polymorphism = true" in text:
+        raise DeskpodError(f"{source.path} has symbolic shapes. Lower a call of it for the shapes that fail")
     for operation in list(case.module.walk()):
         if body := KERNEL_BODY.search(config := operation.attributes.get("backend_config", "")):
             with contextlib.suppress(ValueError):  # it then stays as text, which is listed for review

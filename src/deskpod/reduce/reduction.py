@@ -5,6 +5,7 @@ runs the written script once.
 """
 
 import contextlib
+import dataclasses
 import re
 import sys
 import time
@@ -12,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from deskpod.messages.compilers import lacks_a_handler
+from deskpod.messages.compilers import is_from_a_partitioner, lacks_a_handler
 from deskpod.pods import Pod, find_pod
 from deskpod.programs import stablehlo, targets
 from deskpod.programs.workers import LOG_PASSES, Outcome, clean_environment
@@ -80,8 +81,8 @@ def load(source: inputs.Source, pod: Pod | None, oracle: Oracle) -> Case:
 def first_failure(
     files: list[Path], pod: Pod | None, oracle: Oracle, hang_after: float, say: Callable[[str], None]
 ) -> tuple[Path, Case, Outcome]:
-    """Finds the first of these programs that fails, or gives the last if all compile."""
-    unregistered = ""
+    """Finds the first of these programs that fails, or gives the last, with the kernels of all, if all compile."""
+    beyond_us, kernels = "", list[str]()
     for number, file in enumerate(files, 1):
         say(f"compiling {file.name}" + f", {number} of {len(files)}" * (len(files) > 1))
         case = load(inputs.read_source(file), pod, oracle)
@@ -91,12 +92,15 @@ def first_failure(
         if outcome.status == "killed":
             raise DeskpodError(f"the compiler was killed on {file}, most likely for lack of memory on this machine")
         if lacks_a_handler(outcome.message):
-            unregistered = f"{file} has a custom call that only its own job registers: {headline(outcome)[:300]}"
+            beyond_us = f"{file} has a custom call that only its own job registers: {headline(outcome)[:300]}"
+        elif is_from_a_partitioner(outcome.message):
+            beyond_us = f"{file} has a custom_partitioning, whose Python code only its own job can run"
         elif outcome.status != "ok":
             return file, case, outcome
-    if unregistered:
-        raise DeskpodError(unregistered)
-    return file, case, outcome
+        kernels += outcome.opaque_calls
+    if beyond_us:
+        raise DeskpodError(beyond_us)
+    return file, case, dataclasses.replace(outcome, opaque_calls=list(dict.fromkeys(kernels)))
 
 
 def reduce(request: Request, say: Callable[[str], None]) -> Reduction:
@@ -115,6 +119,9 @@ def reduce(request: Request, say: Callable[[str], None]) -> Reduction:
         if case.settings.checks_result and not outcome.is_wrong_result:
             why = headline(outcome)[:300] or "it is right on random inputs, so its fault needs the job's own data"
             raise DeskpodError(f"the wrong result of {file} does not show with JAX {oracle.jax}: {why}")
+        if outcome.status == "ok" and outcome.opaque_calls:
+            kernels = ", ".join(outcome.opaque_calls)
+            raise DeskpodError(f"no failure was found, but these kernels need a GPU and were not compiled: {kernels}")
         if outcome.status != "ok":
             work = _Work(request, oracle, case, outcome, say, began)
             result.ending = work.shrink()

@@ -27,6 +27,7 @@ def rows(run: History) -> Iterator[CompiledProgram]:
         row.temporary_bytes, row.host_bytes = event.temporary_bytes, event.host_bytes
         row.opaque_calls, row.has_gradient = event.opaque_calls, event.has_gradient
         row.margin_bytes, row.is_bounded = event.margin_bytes, event.is_bounded
+        row.is_repeated = event.program in run.launched_again
         if launch := pod_compiles.fullest_launch(run, event):
             row.held_bytes = launch[1].held_bytes
         if program := CostedProgram.of(run, hosts, event):
@@ -37,6 +38,7 @@ def rows(run: History) -> Iterator[CompiledProgram]:
 def _add_cost(row: CompiledProgram, program: CostedProgram) -> None:
     cost = program.cost
     row.memory, row.arguments, row.results = program.memory(), cost.arguments, cost.results
+    row.has_unknown_trips = cost.has_unknown_trips
     row.course = [Point(size, **program.line(program.frame(at) if at else None)) for size, at in cost.course]
     for each in sorted(cost.collectives, key=lambda each: -each.bytes):
         row.traffic.append(replace(each, **program.line(program.frame(each.at))))

@@ -33,7 +33,9 @@ def render_reduction(result: Reduction, out: Path) -> Text:
     text.append_text(labelled("failure", reproducer.error, "bold red"))
     text.append_text(labelled("where", f"{result.compiler} of JAX {result.jax}, {reproducer.where}", "dim"))
     if reproducer.workaround:
-        text.append_text(labelled("workaround", "your program compiles with this; check its results:", "bold green"))
+        text.append_text(
+            labelled("workaround", "your program compiles with this beside its flags; check its results:", "bold green")
+        )
         text.append(f"      {harmless(reproducer.flag)}\n", "bold")
     elif reproducer.in_pass and result.ending != "interrupted":
         text.append_text(labelled("workaround", "none found by disabling one of the last passes", "dim"))
