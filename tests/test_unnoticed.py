@@ -1,5 +1,7 @@
 """What deskpod replaces, starts or keeps in a host does not change what the job's own Python does."""
 
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -94,3 +96,41 @@ def test_what_a_function_has_captured_is_finalised_under_numbers(workspace):
     )
     assert workspace.run("--numbers", "job.py").status == 0
     assert (workspace.path / "metrics-0").exists()
+
+
+SAMPLED = """
+import os, threading, time
+from deskpod.record import frames
+from deskpod.support import other_threads
+
+main, has_slept = threading.get_ident(), []
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        if threading.get_ident() != main and not has_slept:
+            has_slept.append(True)
+            time.sleep(0.002)
+
+def descend(depth):
+    Garbage()
+    return descend(depth - 1) if depth else time.sleep(1e-4)
+
+def sample():
+    for _ in range(1500):
+        has_slept.clear()
+        list(frames.walk(other_threads.innermost_frame(main)))
+        time.sleep(0)
+    os._exit(0)
+
+threading.Thread(target=sample).start()
+while True:
+    descend(400)
+    time.sleep(1e-4)
+"""
+
+
+def test_looking_at_a_busy_thread_does_not_crash_it():
+    assert subprocess.run([sys.executable, "-c", SAMPLED], timeout=120).returncode == 0

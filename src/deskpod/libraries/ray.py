@@ -29,6 +29,7 @@ from deskpod.record.own_faults import for_the_job
 from deskpod.record.recorder import Recorder
 from deskpod.standin.host_spec import OWNER_VARIABLE, SPEC_VARIABLE, HostSpec, own_spec
 from deskpod.standin.rank_lock import rank_lock
+from deskpod.support import other_threads
 from deskpod.support.import_isolation import after_import
 from deskpod.support.unnoticed import start_thread, time
 
@@ -291,7 +292,7 @@ def _follow(spec: HostSpec, recorder: Callable[[], Recorder | None]) -> None:
     with contextlib.suppress(OSError):  # the run is over
         while True:
             time.sleep(_INTERVAL)
-            if any(map(_is_at_work, sys._current_frames().values())):
+            if any(map(_is_at_work, other_threads.innermost_frames().values())):
                 worked_at = time.time()
                 if not recorder():
                     mark.touch()

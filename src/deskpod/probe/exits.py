@@ -18,6 +18,7 @@ from deskpod.record import frames
 from deskpod.record.events import NO_STACK, Fate, Met, Raised, Refused, Sampled
 from deskpod.record.own_faults import is_raised_by_user, is_the_jobs, own_fault, traceback_of
 from deskpod.record.recorder import Recorder, in_background
+from deskpod.support import other_threads
 from deskpod.support.stdlib_patching import replace_in_os
 from deskpod.support.unnoticed import time
 
@@ -35,11 +36,6 @@ def chain_of(error: BaseException | None) -> Iterator[BaseException]:
             return
         yield error
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-
-
-def _handled_by(thread: int) -> Any:
-    handled: Any = sys._current_exceptions().get(thread)
-    return handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
 
 
 def steps_of(error: BaseException) -> list[TracebackType]:
@@ -194,12 +190,12 @@ class ExitProbe:
 
     def look_for_unwinding(self, thread: int) -> bool:
         """A clean-up may wait for anything, so the sampler looks at a main thread that has fallen silent."""
-        if self.over or (error := _handled_by(thread)) is None:
+        if self.over or (error := other_threads.handled_exception(thread)) is None:
             return False
         # Most exceptions are gone in a moment, and the thread's frames would move on while they are read.
         time.sleep(_LASTING_SECONDS)
-        innermost = sys._current_frames().get(thread)
-        if self.over or innermost is None or _handled_by(thread) is not error:
+        innermost = other_threads.innermost_frame(thread)
+        if self.over or innermost is None or other_threads.handled_exception(thread) is not error:
             return False
         return self._in_flight(error, innermost, is_at_step=False)
 

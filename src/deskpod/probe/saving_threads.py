@@ -10,6 +10,7 @@ from deskpod.probe import handlers
 from deskpod.record import frames
 from deskpod.record.events import SaveLeft
 from deskpod.record.recorder import Recorder
+from deskpod.support import other_threads
 from deskpod.support.stdlib_patching import hear_before
 
 _STARTED_AT = "_deskpod_started_at"  # an attribute of threads
@@ -64,7 +65,7 @@ class SavingThreads:
                 vars(thread)[_STARTED_AT] = self._recorder.stack()
 
     def _record(self) -> None:
-        current = sys._current_frames()
+        current = other_threads.innermost_frames()
         for thread in threading.enumerate():
             frame = current.get(thread.ident or 0)
             if frame and _STARTED_AT in vars(thread) and _is_saving(frame):

@@ -3,7 +3,6 @@
 A background thread of each host does this, so that a `stall` can name the line that holds the others up.
 """
 
-import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -13,6 +12,7 @@ from deskpod.probe.exits import ExitProbe
 from deskpod.record import frames
 from deskpod.record.events import Sampled
 from deskpod.record.recorder import Recorder
+from deskpod.support import other_threads
 from deskpod.support.unnoticed import start_thread, time
 
 _INTERVAL = 0.5
@@ -26,7 +26,7 @@ def start_sampling(recorder: Recorder, exit_probe: ExitProbe, is_elsewhere: Call
 
     def sample() -> Sampled | None:
         is_unwinding = exit_probe.look_for_unwinding(main)
-        live = sys._current_frames()
+        live = other_threads.innermost_frames()
         del live[threading.get_ident()]
         if (frame := live.get(main)) is None:
             return None

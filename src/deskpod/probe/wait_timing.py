@@ -3,12 +3,12 @@
 These are durations, so hosts can be compared whatever their clocks say.
 """
 
-import sys
 import threading
 from collections import Counter
 
 from deskpod.record.events import NO_STACK, Blocked, Paced, Unblocked
 from deskpod.record.recorder import Recorder
+from deskpod.support import other_threads
 from deskpod.support.unnoticed import time
 
 _LONG_WAIT = 1.0
@@ -86,7 +86,7 @@ class WaitTimer:
         since, launch = self._since, self._launch
         if (self._is_told and self._depth) or (since is not None and time.monotonic() - since < _LONG_WAIT):
             return
-        if (frame := sys._current_frames().get(self._main)) is None:
+        if (frame := other_threads.innermost_frame(self._main)) is None:
             return
         stack = self._recorder.stack(frame)
         del frame

@@ -5,7 +5,6 @@ the job's functions since anything was compiled. Its work counts once such a lau
 """
 
 import opcode
-import sys
 import threading
 import time
 from collections import Counter
@@ -17,7 +16,7 @@ from typing import Any
 from deskpod.record import frames
 from deskpod.record.events import HostWork, LoopSeen
 from deskpod.record.recorder import Recorder, in_background
-from deskpod.support import unnoticed
+from deskpod.support import other_threads, unnoticed
 
 _INTERVAL = 0.003
 _ALWAYS_WRITTEN = 16  # rounds; after those, only powers of two
@@ -100,7 +99,7 @@ class HostWorkCounter:
             loop = self._number if self._launched else None
             unnoticed.time.sleep(_INTERVAL)
             now = time.clock_gettime(clock)
-            if loop == self._number and (calls := _own_calls(sys._current_frames().get(main))):
+            if loop == self._number and (calls := _own_calls(other_threads.innermost_frame(main))):
                 self._add(("python", calls, ""), now - before)
             before = now
 
