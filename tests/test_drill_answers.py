@@ -176,3 +176,19 @@ def test_saves_that_a_managers_interval_declines(warm, asked, kinds):
     warm.job(job(text, asked=asked))
     outcome = warm.run("job.py")
     assert (outcome.status, outcome.kinds) == (0, kinds), outcome.stderr
+
+
+@pytest.mark.parametrize(("first", "kinds"), [("start", []), ("0", ["resume-differs"])])
+def test_loop_that_counts_from_the_first_step_after_a_restore(warm, first, kinds):
+    text = """
+        w, start = load(max(glob.glob("saved-*.npy"), default=""))
+        sync_global_devices("read")
+        for done, step in enumerate(range({first}, 9), start):
+            w = np.float32(train_step(w, batch(done)))
+            if step % 3 == 2:
+                save(w, done + 1, f"saved-{{step + 1}}.npy")
+                sync_global_devices("saved")
+    """
+    warm.job(job(text, first=first))
+    outcome = warm.run("--numbers", "--kill=1@train_step:8", "--restart", "job.py")
+    assert (outcome.status, outcome.kinds) == (0, kinds), outcome.stderr

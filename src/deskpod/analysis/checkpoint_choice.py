@@ -1,4 +1,4 @@
-"""Finds a restart that passes over its latest checkpoint as by sorting their names as text."""
+"""Finds a restart that passes over its latest checkpoint as by sorting names as text, or that writes over old ones."""
 
 import itertools
 import re
@@ -62,3 +62,14 @@ def _choices(before: Progress, after: Progress, function: str) -> Iterator[Choic
 
 def passed_over(before: Progress, after: Progress, function: str) -> Choice | None:
     return max(_choices(before, after, function), key=lambda choice: choice.lost_launches, default=None)
+
+
+def saved_again(before: Progress, after: Progress, function: str, resumed_after: int) -> tuple[str, int] | None:
+    """A checkpoint from before that launch, which the restart saves after as many launches of its own."""
+    for path, counts in after.saved.items():
+        launch = counts.get(function, 0)
+        steps = map(int, re.findall(r"\d+", PurePath(path).name)[-1:])
+        is_named_after_it = any(step in (launch - 1, launch) for step in steps)
+        if is_named_after_it and 1 < launch <= resumed_after and before.saved.get(path, {}).get(function) == launch:
+            return path, launch
+    return None

@@ -14,7 +14,8 @@ KIND = Kind(
     "file-conflict",
     "warning",
     "On a shared disk they overwrite one another: one host's data survives, or a mixture.",
-    "write it on one host only, or put jax.process_index() in its name",
+    "write it on one host only, and call multihost_utils.sync_global_devices before others read it. If each host's "
+    "is meant to be its own, put jax.process_index() in its name",
 )
 
 _FEWEST_FOLDED = 1024

@@ -129,6 +129,11 @@ def _advice(run: History, race: Race) -> tuple[str, str]:
             "A file exists from the moment that it is opened, before it is whole.",
             f"write it under another name and os.replace() it when whole, or call {_BARRIER} after the write",
         )
+    if change.how == "publish":
+        return (
+            "On a pod it may find the new file, or the old one or none.",
+            f"call {_BARRIER} on every host between the two, in the order that you mean",
+        )
     return (
         "On a pod it may be missing, old or half written by then.",
         f"call {_BARRIER} on every host, after the file is closed and before it is used",

@@ -83,6 +83,12 @@ def _finding(run: History, failure: Failure, severity: Severity) -> Finding:
     behind = causes.locations(run, cause, most=4)
     specs = shard_maps.specs_around(run, [failure.stack], failure.hosts) if _is_about_shapes(failure) else []
     guards = guards_of(run, failure) if cause and len(failure.hosts) == len(run.hosts) else []
+    if cause and cause.how == "branch" and failure.raised and failure.raised.is_jobs_own:
+        # The test that guards the job's own `raise` says more than an earlier one by the rank.
+        shown = {(each.file, each.line) for each in behind}
+        tests = [each for each in guards_of(run, failure) if (each.file, each.line) not in shown]
+        if tests and fix.startswith(_ONLY_AN_ECHO):
+            behind, fix = [*tests, *behind], f"see why the test at line {tests[0].line} holds, and mend what it reads"
     locations = [*failure.locations[:1], *behind[: 4 - len(specs[:2])], *specs[:2], *guards, *failure.locations[1:]]
     if cause and cause.is_sure_of_fix:
         explanation = explanation.partition(" Possible causes")[0]

@@ -399,6 +399,23 @@ def older_checkpoint(before: Progress, after: Progress, function: str) -> list[F
     ]
 
 
+def counted_anew(before: Progress, after: Progress, function: str, resumed_after: int) -> list[Finding]:
+    if not (again := checkpoint_choice.saved_again(before, after, function, resumed_after)) or not after.states:
+        return []
+    states, name = after.states[function], Path(again[0]).name
+    saves = [line for path, line in after.written.items() if line.file and again[0].endswith(path)]
+    finding = _finding(
+        states,
+        f"the restart resumes after launch {resumed_after} of `{function}`, but counts its steps from the first",
+        f"both runs saved {name} after their own launch {again[1]}",
+        "begin the loop at the restored step",
+        [*states.loop, *(dataclasses.replace(line, note=f"this replaces {name}") for line in saves[:1])],
+    )
+    finding.severity = "warning"
+    finding.explanation = "The job then runs for too long, and replaces old checkpoints with later state."
+    return [finding]
+
+
 def compare(before: Progress, after: Progress, step_function: str) -> Outcome:
     """The first difference, and what could not be compared."""
     earlier, later = before.states or {}, after.states or {}

@@ -223,4 +223,7 @@ class StallCheck(Check):
         ended = run.manifest.job_time(run.manifest.ended or 0)
         if run.manifest.ending == "interrupted" and (current := waits.current(run, ended)):
             stalls.insert(0, current)
-        return [explain(run, stall, "warning", "waited") for stall in stalls]
+        findings = [explain(run, stall, "warning", "waited") for stall in stalls]
+        if len(stalls) > len(self._past):  # Ctrl-C has ended the first
+            _add_cause(run, stalls[0], findings[0])
+        return findings

@@ -314,6 +314,10 @@ def after_restart(before: Report, after: Report, directory: str, ignore: list[st
             failed_restart.explain(before, after)
         else:
             outcome.findings.extend(resume_differs.older_checkpoint(before.progress, after.progress, step))
+            if (resumed_after := outcome.steps.get(step)) and not outcome.findings:
+                outcome.findings.extend(
+                    resume_differs.counted_anew(before.progress, after.progress, step, resumed_after)
+                )
         if step and step not in after.progress.launches and not has_failed:
             outcome = _without_a_step(after, step)
         failed_restart.explain_equal_rows(before, after)

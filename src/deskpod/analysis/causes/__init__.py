@@ -104,7 +104,10 @@ def of_parting(run: History, one: Moment, other: Moment) -> Cause | None:
         return compared[0].of_ways((stretches[0], stretches[1]))
 
     found = _from_trails(run, _question("parting", one, other), answer)
-    return found or guard_of(run, one.stack, [one.host], other.stack) or guard_of(run, other.stack, [other.host])
+    found = found or guard_of(run, one.stack, [one.host], other.stack)
+    if found or any(frame.file.endswith("/threading.py") for frame in one.stack.frames[:1]):
+        return found  # a thread's stack does not show whether its host is under the other's branch too
+    return guard_of(run, other.stack, [other.host])
 
 
 def guard_of(run: History, stack: Stack, hosts: list[int], elsewhere: Stack | None = None) -> Cause | None:
