@@ -72,6 +72,8 @@ def test_a_logs_line_keeps_its_code_and_its_paths():
         ("bad config {{'db_password': '{}', 'token': 'the'}}", "correct horse"),
         ("Command '['wandb', 'login', '{}']' failed", "0123456789abcdef" * 2),
         ("404 for url: https://hooks.example.com/services/{}", "T000/B000/abcdefgh12345678"),
+        ("refused: access_token={}&user.id=3", "9f8e7d6c5b4a3210"),
+        ("credentials: /home/a/key.json api_key={}", "k3y"),
         ("no answer from /bot{}", "123456:abcdefgh12345678/send"),
         ("https://{}@example.com/ and http://example.com:80/a@b", "ann:pa/ss"),
     ],

@@ -100,7 +100,8 @@ def test_survivor_finishes_its_last_save(warm):
 
 
 @needs("proc")
-def test_nothing_is_written_through_tensorstore_after_the_kill(workspace):
+@pytest.mark.parametrize("write", ["store.write('step', str(step)).result()", "store['step'] = str(step)"])
+def test_nothing_is_written_through_tensorstore_after_the_kill(workspace, write):
     text = """
         import tensorstore
 
@@ -110,9 +111,9 @@ def test_nothing_is_written_through_tensorstore_after_the_kill(workspace):
         for step in range(9):
             w = np.float32(train_step(w, batch(step)))
             if rank == 1 and step % 2:
-                store.write("step", str(step)).result()
+                {write}
     """
-    workspace.job(job(text))
+    workspace.job(job(text, write=write))
     outcome = workspace.run("--numbers", "--kill=1@train_step:4", "--restart", "job.py")
     assert "host 1 finds b'1'" in outcome.stdout, outcome.stdout + outcome.stderr
 

@@ -399,6 +399,9 @@ BY_RUNPY = STACK.replace("\n", '\n  File "<frozen runpy>", line 1, in _run_modul
         (f"{BY_RUNPY}\nModuleNotFoundError: No module named 'a'\n{STEPS}", "ModuleNotFound"),
         (f"WARNING could not find it\n{BY_RUNPY}\nKeyError: 1\n{STEPS}", "KeyError"),
         (f"ERROR failed\n{CAUGHT}\nKeyError: 1\nsaving step 20 to /20\nsaved step 20 in 4 s\n", "KeyError"),
+        (json.dumps({"msg": "failed", "error": "RESOURCE_EXHAUSTED: Out of memory"}), "RESOURCE"),
+        (exited(2, 1) + MANY_STEPS * 12 + "Job finished", "srun"),
+        (STEPS + "worker 2 crashed with SIGSEGV", "SIGSEGV"),
         (STEPS + "run.sh: line 2: 42 Floating point exception(core dumped) python a.py", "Floating"),
     ],
 )

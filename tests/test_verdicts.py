@@ -233,6 +233,7 @@ def test_failure_that_leaves_the_status_at_0(warm, job, severity):
         "try:\n    {}['rate']\nexcept KeyError:\n    sys.exit(0)",
         "try:\n    {}['rate']\nexcept KeyError:\n    pass\nfinally:\n    sys.exit(0)",
         "try:\n    raise TimeoutError('preempted')\nfinally:\n    sys.exit(0)",
+        "try:\n    {}['rate']\nexcept KeyError:\n    try:\n        pass\n    finally:\n        sys.exit(0)",
         "try:\n    next(iter([]))\nfinally:\n    sys.exit(0)",
     ],
 )

@@ -66,7 +66,10 @@ def passed_over(before: Progress, after: Progress, function: str) -> Choice | No
 
 def saved_again(before: Progress, after: Progress, function: str, resumed_after: int) -> tuple[str, int] | None:
     """A checkpoint from before that launch, which the restart saves after as many launches of its own."""
+    read = {re.sub(r"\d+", "#", path) + "/" for path in after.read}
     for path, counts in after.saved.items():
+        if not any(each.startswith(re.sub(r"\d+", "#", path) + "/") for each in read):
+            continue  # it is of no series that the restart has resumed from
         launch = counts.get(function, 0)
         steps = map(int, re.findall(r"\d+", PurePath(path).name)[-1:])
         is_named_after_it = any(step in (launch - 1, launch) for step in steps)

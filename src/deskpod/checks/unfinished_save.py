@@ -87,10 +87,10 @@ class SaveCheck(Check):
         return KIND.finding(
             run,
             stacks,
-            f"Orbax declines the saves of steps {first.steps[0]} and {first.steps[1]}, and will decline all later ones",
+            f"Orbax declines the saves of steps {first.steps[0]} and {first.steps[1]}",
             places.with_callers(run, stacks[min(stacks)], stacks, "the manager says no here"),
             explanation=f"It saves only at multiples of its save_interval_steps, {first.interval}, and the job asks "
-            "between those. Nothing tells of that but a result of False.",
+            "between those. At this pace it never saves again, and only a result of False tells of that.",
             fix="let one of the two choose the steps: call save() at every step, or give it force=True",
         )
 

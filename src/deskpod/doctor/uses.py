@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 _MAGIC = re.compile(r"^(\s*)(?:[!%?].*|\w+ ?= ?[!%].*|[\w.]+\?+)$", re.MULTILINE)
 _ALLOWS_FOR_IT = re.compile(
-    r"(has|get)attr\((?!(self\.)?(args|cfg|config|flags|opts?)\b)|find_spec|signature|\bdir\(|TYPE_CHECKING"
+    r"(has|get)attr\((?!(self\.)?(args|cfg|opts?)\b)|find_spec|signature|\bdir\(|TYPE_CHECKING"
     r"|(?<![a-z]_)version|(jax|lib|flax|parse|get)_version",
     re.IGNORECASE,
 )

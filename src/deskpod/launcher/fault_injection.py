@@ -65,18 +65,19 @@ class FaultInjector:
             self._kill_at = self._manifest.job_time(now) + drill.seconds
         if drill.action == "preempt":
             self._manifest.preempted = now
-            self._give_notice(event.pid)
+            self._give_notice(drill.host, event.pid)
         if drill.action == "preempt" or event.then:
             self._scratch.notice_given.touch()
 
-    def _give_notice(self, pid: int) -> None:
-        """Slurm signals every process of every task. Kubernetes signals one, and so spares a loader's workers."""
+    def _give_notice(self, rank: int, pid: int) -> None:
+        """Slurm signals every process of every task. Kubernetes spares a loader's workers, but not a wrapper."""
         if self._manifest.preempts_all:
             for host in range(self._manifest.pod.hosts):
                 self._hosts.send_signal(host, signal.SIGTERM)
         else:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGTERM)
+            for each in {pid, self._hosts.pid_of(rank)}:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(each, signal.SIGTERM)
 
     def _survivor_is_writing(self) -> bool:
         return any(self._hosts.has_open(path) for path in self._written)

@@ -297,6 +297,9 @@ class Hosts:
         """As far as this system tells."""
         return not system.offers("proc") or self.all_are_asleep()
 
+    def pid_of(self, rank: int) -> int:
+        return self._pids[rank]
+
     def has_open(self, path: str) -> bool:
         return sessions.have_open(self._sessions, path)
 

@@ -138,7 +138,7 @@ def hear_commits(host: Host) -> None:
 
 @in_hosts(DECLINES)
 def hear_declines(host: Host) -> None:
-    """Two steps in a row that are declined, and whole intervals apart, show that all later ones will be."""
+    """Two steps in a row that are declined, and whole intervals apart, show a job that is out of step with it."""
 
     @observe(DECLINES, "save")
     def asked(manager: Any, step: Any) -> Around:

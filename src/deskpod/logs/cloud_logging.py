@@ -18,6 +18,7 @@ from deskpod.logs.decoding import CONTINUED, clean, line_chunks
 from deskpod.logs.line_shapes import label_of_pod
 
 _JSON = re.compile(rb'\s*(\[\s*)?\{.{0,4000}?"(?:textPayload|jsonPayload|insertId)"\s*:', re.DOTALL)
+_DOCKERS_ARRAY = re.compile(rb'\s*(\[\s*)\{\s*"log"\s*:')
 _JSON_LINE = re.compile(rb'\s*\{.{0,4000}?"(?:log|message|msg)"\s*:.*\}\r?(?:\n|$)')  # of Docker, or of a logger
 _YAML = re.compile(rb"(?:.*\n){0,5}?---\r?\n(?:\w+:.*\n(?:[ -].*\n)*)*?insertId: ")
 _BETWEEN = re.compile(r"[\s,\[\]]*")
@@ -30,7 +31,7 @@ def chunks_of_entries(head: bytes, blocks: Iterator[bytes], flaws: list[str]) ->
     """None if the file, which begins with `head`, holds no such entries."""
     if _YAML.match(head):
         return _oldest_first(_entries_of_yaml(blocks, flaws), is_gclouds=True)
-    if not (entry := _JSON.match(head)):
+    if not (entry := _JSON.match(head) or _DOCKERS_ARRAY.match(head)):
         return _oldest_first(_entries_by_line(blocks)) if _JSON_LINE.match(head) else None
     is_one_a_line = not entry[1] and head.lstrip().splitlines()[0].rstrip().endswith(b"}")
     return _oldest_first(_entries_by_line(blocks) if is_one_a_line else _entries_of_array(blocks, flaws))
@@ -42,9 +43,22 @@ def _entries_by_line(blocks: Iterator[bytes]) -> Iterator[list[Any]]:
             entry = msgspec.json.decode(line.removeprefix(CONTINUED))
         except ValueError:
             entry = None
-        return entry if _text(entry) or _time(entry) else {"log": line.decode(errors="replace")}
+        if _text(entry) or _field(entry, "insertId") or _field(entry, "stream"):
+            return entry
+        return {"log": _with_traceback(entry) or line.decode(errors="replace")}
 
     return (list(map(decode, filter(None, chunk.split(b"\n")))) for chunk in line_chunks(blocks))
+
+
+def _with_traceback(entry: Any) -> str:
+    """A logger's line of JSON is read as it is, unless a field holds a traceback."""
+    texts = [value for value in entry.values() if isinstance(value, str)] if isinstance(entry, dict) else []
+    traceback = next((text for text in texts if "Traceback (most recent" in text), None)
+    if traceback is None:
+        return ""
+    level = next((text.upper() for text in texts if text.upper() in ("INFO", "WARNING", "ERROR")), "")
+    message = entry.get("message") or entry.get("msg")
+    return f"{level} {message if message != traceback else ''}\n{traceback}".lstrip()
 
 
 def _entries_of_array(blocks: Iterator[bytes], flaws: list[str]) -> Iterator[list[Any]]:
@@ -96,7 +110,7 @@ def _time(entry: Any) -> str:
 def _text(entry: Any) -> str:
     if text := _field(entry, "textPayload") or _field(entry, "log"):
         return str(text)
-    payload, audit = _field(entry, "jsonPayload") or entry, _field(entry, "protoPayload")
+    payload, audit = _field(entry, "jsonPayload"), _field(entry, "protoPayload")
     texts = [_field(payload, name) for name in ("message", "msg", "MESSAGE", "exc_info", "stack_trace")]
     texts += [_field(audit, "methodName"), _field(audit, "status", "message")]
     return "\n".join(str(text) for text in texts if text)

@@ -97,8 +97,6 @@ class _CauseSearch:
         if match.rule.brief:
             return bool(match.ends_in) or (has_finished and not match.rule.is_status)
         is_caught = match.is_logged and not match.is_death
-        if has_finished and match.traceback and match.traceback.heading and not match.is_death:
-            return True
         return match.is_remark or (is_caught and (has_finished or match.ordinary > _LINES_OF_AN_AFTERMATH))
 
     def _drop_launchers_signals(self) -> None:

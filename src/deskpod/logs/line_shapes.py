@@ -25,7 +25,7 @@ _COUNT = r"""(?:\b(?:step|epoch|iter(?:ation)?|batch)s?\b[ :=#\[]*|\b(?:global_)
 _LOSS = r"""(?:\b|_)loss["']?[ :=]+\d"""
 PROGRESS = re.compile(rf"(?i){_COUNT}\d+\D+\d|{_LOSS}")
 _COUNTS = re.compile(rf"(?i){_COUNT}(\d+)")
-_SHOWS_A_LOSS = re.compile(rf"(?i){_LOSS}")
+_IS_NO_WORK = re.compile(r"(?i)\bsav(?:e|ing)|checkpoint|\bwait")
 THE_END = re.compile(
     r"(?i)(?:^|[\]:\d=*-] )(?:(?:all |job )?done|finished|completed?(?= succ)|success\w*)(?: successfully)?[.!]?$"
     r"|(?:^|[\]:\d=*-] )(?:training|job|run|script|experiment|all(?: \w+){1,2}) (?:is |has )?"
@@ -58,7 +58,6 @@ _NUMBERED_LINE = re.compile(rb"^\x01?(?:> ?)*(?:%s)" % _NUMBERED, re.MULTILINE)
 _ANY_PREFIX = re.compile(_LAUNCHERS + b"|" + _NUMBERED)
 _NAMED_IN_PATH = re.compile(r"(?:rank|host|worker|task|proc(?:ess)?|(?<![a-z])(?:node|w))[-_.]?(\d+)", re.IGNORECASE)
 _SLICE_IN_PATH = re.compile(r"slice[-_.]?(\d+)", re.IGNORECASE)
-_MOST_HOSTS_UNSEEN = 64  # between the pods whose logs are given. Numbers further apart are those of jobs
 _FEWEST_IN_A_COUNT = 20
 _POD = re.compile(r"(?:-(\d{1,3}))?-(\d{1,4})(?:-[a-z0-9]{5})?$")
 
@@ -82,7 +81,7 @@ def shows_the_end(text: str) -> bool:
 
 def position_in_work(text: str) -> object:
     """It stays the same over lines that speak of one step, as those of a last save do."""
-    return object() if _SHOWS_A_LOSS.search(text) else _COUNTS.findall(text)
+    return _COUNTS.findall(text) if _IS_NO_WORK.search(text) else object()
 
 
 def seconds(text: str) -> float | None:
@@ -142,8 +141,8 @@ def labels_of_files(names: Sequence[str]) -> list[Label | None]:
     in_all = list(zip(*found, strict=False))  # the last such word of each name, the one before it, and so on
     named = list(next((column for column in in_all if len(set(column)) > 1), in_all[0] if names else ()))
     pods = [label_of_pod(PurePath(name).name.partition(".")[0]) for name in names]
-    are_near = all(pod and pod[1] < len(names) + _MOST_HOSTS_UNSEEN for pod in pods)
-    if are_near and len(set(pods)) > 1 and not all(named):
+    are_of_jobs = all(re.fullmatch(r"slurm-\d+\.\w+", PurePath(name).name) for name in names)
+    if all(pods) and len(set(pods)) > 1 and not all(named) and not are_of_jobs:
         return pods
     if not any(named) and len(names) > 1 and all(numbers):
         columns = zip(*(reversed(each) for each in numbers), strict=False)

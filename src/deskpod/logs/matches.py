@@ -139,8 +139,10 @@ class RuleMatch:
             return self.ends_in.survived
         if self.traceback and self.traceback.is_test:
             return False
-        if rule.role == "ending" and not rule.brief:  # of an earlier try, or of a command that prepared this one
-            return self.steps >= STEPS_AFTER_A_KILL and self.has_finished
+        if rule.role == "ending" and not rule.brief:
+            # After srun's word, the other tasks print what they had held back, and the batch script says "done".
+            may_be_of_an_earlier_try = rule.closes or "Command execution on worker" in self.text
+            return may_be_of_an_earlier_try and self.steps >= STEPS_AFTER_A_KILL and self.has_finished
         if self.is_ignored or self.is_withdrawn or self.is_long_past:
             return True
         if rule.closes or (rule.fatal and rule.weak):

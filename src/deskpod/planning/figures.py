@@ -46,7 +46,8 @@ def _step(report: Report, until: str | None) -> CompiledProgram | None:
 def _only_makes_arrays(program: CompiledProgram) -> bool:
     """As a model's initialisation does, which is all that is left of a job whose loop never runs."""
     given, made = (sum(port.bytes for port in ports) for ports in (program.arguments, program.results))
-    return not (program.has_gradient or program.is_repeated) and given < made / 100
+    computes = program.has_gradient or bool(program.estimate and program.estimate.flops)
+    return not (computes or program.is_repeated) and given < made / 100
 
 
 def _updates(report: Report, step: CompiledProgram) -> list[CompiledProgram]:
@@ -109,7 +110,10 @@ def row_of(request: Request, setting: Setting, report: Report | str) -> Candidat
         row.why, row.is_unchecked = next(iter(report.problems), "the job compiles no step"), True
         return row
     elif _only_makes_arrays(step) and not until:
-        row.why, row.is_unchecked = f"the job launches no step, and ends after `{step.function}`", True
+        row.why, row.is_unchecked = (
+            f"the job launches no step, and ends after `{step.function}`. If that is one, give --until",
+            True,
+        )
         return row
     else:
         row.status, row.why, row.program = "fits", _doubt(report), step

@@ -80,8 +80,10 @@ def _hides_an_error(exit_request: SystemExit) -> bool:
     if not isinstance(error, Exception) or isinstance(error, StopIteration) or is_raised_by_user(error):
         return False
     thrown = error.__traceback__
-    exits = [step for step in steps_of(exit_request) if thrown and step.tb_frame is thrown.tb_frame]
-    return any(handlers.is_in_finally(step) for step in exits)
+    return thrown is not None and any(
+        step.tb_frame is thrown.tb_frame and handlers.is_in_finally(step, thrown.tb_lineno)
+        for step in steps_of(exit_request)
+    )
 
 
 def _is_our_failure(error: BaseException) -> bool:

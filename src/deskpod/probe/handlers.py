@@ -89,11 +89,11 @@ def is_in_while_loop(frame: FrameType) -> bool:
     return any(isinstance(node, ast.While) for node in _around(frame.f_code.co_filename, frame.f_lineno or 0) or ())
 
 
-def is_in_finally(step: TracebackType) -> bool:
-    """Whether the innermost clause that handles an exception at this line is a `finally`."""
+def is_in_finally(step: TracebackType, thrown_at: int) -> bool:
+    """Whether this line is in the `finally` of a `try` that an exception from that line has come out of."""
     line = step.tb_lineno or 0
     for node in _around(step.tb_frame.f_code.co_filename, line) or ():
-        if isinstance(node, ast.Try) and not _within(line, node.body):
+        if isinstance(node, ast.Try) and node.lineno < thrown_at and not _within(line, node.body):
             return _within(line, node.finalbody)
     return False
 

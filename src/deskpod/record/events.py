@@ -631,7 +631,7 @@ class SaveLeft(Event, tag="save-left"):
 
 
 class SaveDeclined(Event, tag="save-declined"):
-    """A checkpoint manager has declined the job's latest two steps, and by its interval will decline all later ones."""
+    """A checkpoint manager has declined the job's latest two steps, which are whole intervals apart."""
 
     steps: list[int]
     interval: int

@@ -69,6 +69,7 @@ class Overtime:
             self._divert_open_files()
             getattr(threading, "setprofile_all_threads", threading.setprofile)(self._hear_call)  # from Python 3.12
             sys.setprofile(self._hear_call)
+            self._stop_at_assignments()
             if self._has_mapped_files() or _has_helpers():
                 self._stop()
         return self._is_on
@@ -95,6 +96,13 @@ class Overtime:
             return
         if isinstance(module, str) and module.startswith(_NATIVE_WRITERS) and _MAY_WRITE.search(name):
             self._stop()
+
+    def _stop_at_assignments(self) -> None:
+        """`store[...] = x` is no call that a profiler hears of."""
+        for name in ("TensorStore", "KvStore"):
+            if kind := getattr(sys.modules.get("tensorstore"), name, None):
+                with contextlib.suppress(TypeError):
+                    kind.__setitem__ = kind.__delitem__ = lambda *_: self._stop()
 
     def _is_own(self, path: object) -> bool:
         name = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""

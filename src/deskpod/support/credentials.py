@@ -18,8 +18,8 @@ _PERHAPS_SECRET_NAME = re.compile(r"(key|keys|tokens|pass)$")  # it is one if it
 _NO_SECRET_NAME = re.compile(
     r"(bos|eos|pad|unk|sep|cls|mask|start|stop|end|next|image|special|per|max|num)_token$|^_*no_"
 )
-_BARE = r"""(?:[^\s"',;&{}\]]|&(?![\w-]+=|&| ))+"""  # an & may also end it, as in a URL or a shell
-_VALUE = rf"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?:(?:Bearer|Basic) +)?(?P<bare>{_BARE}))"""
+_VALUE = r"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?:(?:Bearer|Basic) +)?(?P<bare>[^\s"',;&{}\]]+))"""
+_REST_OF_A_PASSWORD = re.compile(r"""[^\s"',;]{0,100}""")  # in free text, where an & need not end it
 # Each only looks ahead for its value, which may hold a setting too, as in `--env=HF_TOKEN=VALUE`.
 _SETTINGS = (
     re.compile(rf"""(?<![\w.-])(?P<name>[\w.-]+)["']? *[=:] *(?={_VALUE})"""),
@@ -31,15 +31,15 @@ _SETTINGS = (
 _BY_ITS_LOOK = (
     re.compile(r"\b(hf_[A-Za-z0-9]{20,}|(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|wandb_v1_|AIza)[\w-]{20,})"),
     re.compile(r"\b((?:AKIA|ASIA)[A-Z0-9]{16}|ya29\.[\w.-]{20,})"),
-    re.compile(r"\b(eyJ[\w-]{10,}\.[\w.-]{10,})"),  # a JSON web token
+    re.compile(r"(?<![\w-])(eyJ[\w-]{10,}\.[\w.-]{10,})"),  # a JSON web token
     re.compile(r"\bBearer +(?=\S*\d)([\w.~+/=-]{12,})"),
     re.compile(r"""\blogin["', ]+(?=[\w-]*\d)([\w-]{32,})"""),
     re.compile(r"(?:/services(?=/T[A-Z\d]+/B)/|/webhooks?/|/bot(?=\d+:))([\w/:-]{20,})"),  # of chat services
-    re.compile(r"//([^/\s]*|[^/\s:]+:(?!\d+/)[^\s@]+)@"),
+    re.compile(r"//([^/\s]*|[^/\s:]{1,64}:(?!\d+\b)[^\s@]{1,64})@"),
     re.compile(r"(?i)[?&][\w-]*(?:token|key|signature|sig|credential|password)=([^&\s'\"]+)"),
 )
 _LIKE_A_TOKEN = re.compile(r"(?=\D*\d)(?=.*[A-Za-z])[\w+/=-]{12,}")
-_LIKE_CODE = re.compile(r"[A-Za-z_]+|[A-Za-z_]\w*[.(\[].*|\$.*|<.*")  # or a word of a sentence
+_LIKE_CODE = re.compile(r"[A-Za-z_]+|[A-Za-z_]\w*[.(\[].*|[$</~].*")  # or a word of a sentence, or a path
 # Such a value would also be found in text that has nothing to do with it. A path only leads to a secret.
 _TOO_COMMON = re.compile(r".{0,7}|[a-z_]{0,11}|[\d.]+|(/|\./|~).*", re.DOTALL)
 _ACCOUNT = re.compile(r"(?<=//)[^/:@]{1,19}@")  # a name alone in a URL, which is also in the user's paths
@@ -70,7 +70,9 @@ def _spans_by_name(text: str, is_free_text: bool = False) -> list[tuple[int, int
         if group is None or not _is_secret(match["name"], match[group]):
             continue
         if not is_free_text or _is_surely_secret(match["name"], match[group], is_quoted=group != "bare"):
-            spans.append(match.span(group))
+            start, end = match.span(group)
+            is_open = is_free_text and group == "bare" and "passw" in match["name"].lower()
+            spans.append((start, rest.end() if is_open and (rest := _REST_OF_A_PASSWORD.match(text, end)) else end))
     return spans
 
 
