@@ -1,12 +1,16 @@
 """What deskpod replaces, starts or keeps in a host does not change what the job's own Python does."""
 
+import gc
 import subprocess
 import sys
 import textwrap
+import threading
+import weakref
 
 import pytest
 from harness import needs_jax
 
+from deskpod.support import other_threads
 from deskpod.support.supported_jax import OLDEST_FOR_NUMBERS
 
 JOBS = {
@@ -134,3 +138,16 @@ while True:
 
 def test_looking_at_a_busy_thread_does_not_crash_it():
     assert subprocess.run([sys.executable, "-c", SAMPLED], timeout=120).returncode == 0
+
+
+@pytest.mark.parametrize("look", [other_threads.innermost_frame, lambda _: other_threads.innermost_frames()])
+def test_looking_at_a_thread_keeps_none_of_its_values(look):
+    def work():
+        value = threading.Event()
+        looking = threading.Thread(target=look, args=[threading.get_ident()])
+        looking.start()
+        looking.join()
+        return weakref.ref(value)
+
+    gc.collect()  # so that none is due meanwhile
+    assert work()() is None

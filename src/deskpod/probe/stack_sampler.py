@@ -27,7 +27,6 @@ def start_sampling(recorder: Recorder, exit_probe: ExitProbe, is_elsewhere: Call
     def sample() -> Sampled | None:
         is_unwinding = exit_probe.look_for_unwinding(main)
         live = other_threads.innermost_frames()
-        del live[threading.get_ident()]
         if (frame := live.get(main)) is None:
             return None
         is_starved = exit_probe.dead_threads.starve(main, live)

@@ -9,6 +9,7 @@ import gc
 import itertools
 import operator
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
@@ -34,13 +35,19 @@ def _with_callers(frame: FrameType) -> FrameType:
     return frame
 
 
+def _of_the_others() -> dict[int, FrameType]:
+    found = _uncollected(sys._current_frames)
+    del found[threading.get_ident()]  # that frame holds this table, and the cycle would keep the job's arrays alive
+    return found
+
+
 def innermost_frame(thread: int) -> FrameType | None:
-    frame = _uncollected(sys._current_frames).get(thread)
+    frame = _of_the_others().get(thread)
     return frame and _with_callers(frame)
 
 
 def innermost_frames() -> dict[int, FrameType]:
-    return {thread: _with_callers(frame) for thread, frame in _uncollected(sys._current_frames).items()}
+    return {thread: _with_callers(frame) for thread, frame in _of_the_others().items()}
 
 
 def handled_exception(thread: int) -> Any:
