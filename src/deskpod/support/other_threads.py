@@ -37,7 +37,7 @@ def _with_callers(frame: FrameType) -> FrameType:
 
 def _of_the_others() -> dict[int, FrameType]:
     found = _uncollected(sys._current_frames)
-    del found[threading.get_ident()]  # that frame holds this table, and the cycle would keep the job's arrays alive
+    found.pop(threading.get_ident(), None)  # that frame holds this table, and the cycle would keep arrays alive
     return found
 
 
