@@ -4,6 +4,7 @@ import contextlib
 import re
 import signal
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -153,10 +154,11 @@ def test_launch_that_raised_is_no_wait(monkeypatch):
     recorder = Recorder(sink := mock.Mock(**{"save_blob.return_value": ""}))
     timer = wait_timing.WaitTimer(recorder)
     timer.launching(recorder.stack())
-    timer.note(True)
-    timer.look()
-    timer.note(False)
-    timer.look()
+    with ThreadPoolExecutor(1) as background:
+        timer.note(True)
+        background.submit(timer.look).result()
+        timer.note(False)
+        background.submit(timer.look).result()
     written = [type(call.args[0]) for call in sink.write.call_args_list]
     assert [kind for kind in written if "locked" in kind.__name__] == [events.Blocked, events.Unblocked]
 
